@@ -1,6 +1,8 @@
 """Under `vmap`, take the members a block at a time, so that each block's arrays stay in the cache."""
 
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -13,20 +15,33 @@ from ncjax.backend.layout import Layout
 
 T = TypeVar("T")
 Flat = Callable[..., list[jax.Array]]
+Variant = Callable[[int], tuple[Flat, Layout]]
+"""The function and the layout for a number of members."""
 
 
-def in_blocks(function: Callable[[], T], layout: Layout) -> T:
-    """Call `function`. However many `vmap`s enclose the call, their members run in the layout's blocks."""
-    # Tracing turns whatever the function closes over, a user's traced settings included, into arguments.
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+def in_blocks(function: Callable[[Layout], T], layout_for: Callable[[int], Layout], shuffles: bool) -> T:
+    """Call `function`. However many `vmap`s enclose the call, their members run in a layout's blocks."""
+    # The number of members is unknown until later, when nothing can be traced again: so trace for one, and
+    # for many. That turns whatever the function closes over, a user's traced settings too, into arguments.
+    few, many = layout_for(1), layout_for(sys.maxsize)
+    traces = {
+        each: jax.make_jaxpr(partial(function, each), return_shape=True)()
+        for each in dict.fromkeys([few, many])
+    }
+    constants, structure = jax.tree.flatten([trace.consts for trace, _ in traces.values()])
 
-    def flat(*args: jax.Array) -> list[jax.Array]:
-        return evaluate(traced.jaxpr, args)
+    def variant(members: int) -> tuple[Flat, Layout]:
+        layout = few if layout_for(members) == few else many
+        jaxpr, place = traces[layout][0].jaxpr, list(traces).index(layout)
+        return lambda *args: evaluate(jaxpr, jax.tree.unflatten(structure, args)[place]), layout
 
-    def mapped_once(members: int, mapped: list[bool]) -> Flat:
-        return _over_members(flat, layout, members, mapped)
+    results = _with_rule(variant(1)[0], partial(_over_members, variant, shuffles))(*constants)
+    return jax.tree.unflatten(jax.tree.structure(traces[few][1]), results)
 
-    return jax.tree.unflatten(jax.tree.structure(shapes), _with_rule(flat, mapped_once)(*traced.consts))
+
+def one_at_a_time(function: Callable[[], T]) -> T:
+    """Call `function`, which the members of any enclosing `vmap` take in turn."""
+    return in_blocks(lambda _: function(), lambda _: Layout(1), shuffles=False)
 
 
 def _with_rule(flat: Flat, under_vmap: Callable[[int, list[bool]], Flat]) -> Flat:
@@ -39,8 +54,9 @@ def _with_rule(flat: Flat, under_vmap: Callable[[int, list[bool]], Flat]) -> Fla
     return function
 
 
-def _over_members(flat: Flat, layout: Layout, members: int, mapped: Sequence[bool]) -> Flat:
-    """`flat` over the leading axis of the mapped arguments, ready for a further `vmap`."""
+def _over_members(variant: Variant, shuffles: bool, members: int, mapped: Sequence[bool]) -> Flat:
+    """A function over the leading axis of the mapped arguments, ready for a further `vmap`."""
+    flat, layout = variant(members)
     width = layout.width_for(members)
 
     def run(*args: jax.Array) -> list[jax.Array]:
@@ -52,13 +68,14 @@ def _over_members(flat: Flat, layout: Layout, members: int, mapped: Sequence[boo
         return [a.reshape(places.size, *a.shape[2:])[:members] for a in results]
 
     def mapped_again(outer: int, also: list[bool]) -> Flat:
-        if width > 3 and 4 * members >= 3 * width:  # The inner axis fills blocks, which share what it shares.
-            return _over_members(run, Layout(1), outer, also)
+        # If the inner axis fills blocks, they are kept to it, since it may share one order of presentation.
+        if shuffles and width > 7 and 4 * members >= 3 * width:
+            return _over_members(lambda _: (run, Layout(1)), False, outer, also)
 
         def merged(*args: jax.Array) -> list[jax.Array]:
             either = [a or b for a, b in zip(also, mapped)]
             args = tuple(_merge(a, (outer, members), axes) for a, *axes in zip(args, also, mapped))
-            results = _over_members(flat, layout, outer * members, either)(*args)
+            results = _over_members(variant, shuffles, outer * members, either)(*args)
             return [a.reshape(outer, members, *a.shape[1:]) for a in results]
 
         return merged

@@ -11,25 +11,41 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import JaxprEqn
 
+from ncjax.backend import jaxprs
 from ncjax.backend.xla import LANES, disguised_reduction, materialized
 
 _WRITTEN_OUT, _PER_TURN = 32, 8
+
+
+def contracted(equation: JaxprEqn) -> tuple[int, int] | None:
+    """If the operation is a plain product of two matrices, the axis of each that it sums over."""
+    types = jaxprs.types(equation)
+    if equation.primitive.name == "dot_general" and {(t.ndim, t.dtype) for t in types} == {
+        (2, types[0].dtype)
+    }:
+        match equation.params["dimension_numbers"]:
+            case ((i,), (j,)), ((), ()):
+                return i, j
+    return None
 
 
 def product(a: jax.Array, b: jax.Array, axes: tuple[int, int], members: int, mapped: list[bool]) -> jax.Array:
     """`tensordot(a, b, axes)` of two matrices, of which the `mapped` have a trailing axis of members."""
     (i, j), length = axes, a.shape[axes[0]]
     shape = (a.shape[1 - i], b.shape[1 - j], *[members] * any(mapped))
-    if not any(mapped) and length >= LANES and (i == 1 or shape[0] == 1) and (j == 1 or shape[1] == 1):
-        rows, columns = a.reshape(shape[0], 1, length), b.reshape(1, shape[1], length)
-        return _along_rows(lambda cut: cut(rows) * cut(columns), length)
+    if not any(mapped) and length > 4 and (j == 1 or shape[1] == 1):
+        vectors, matrix = materialized(a if i else a.T), materialized(b if j else b.T)
+        if len(vectors) == 1:
+            return materialized(matrix @ vectors[0])[None]
+        return lax.map(lambda vector: materialized(matrix @ materialized(vector)), vectors)
 
     def term(k: Any) -> jax.Array:
         left = lax.broadcast_in_dim(_entry(a, k, i), shape, [0, 2][: 1 + mapped[0]])
         return left * lax.broadcast_in_dim(_entry(b, k, j), shape, [1, 2][: 1 + mapped[1]])
 
-    return _added(term, length) if any(mapped) else materialized(_added(term, length))
+    return _added(term, length)
 
 
 def total(array: jax.Array, axis: int) -> jax.Array:

@@ -1,10 +1,14 @@
 """Questions about traced programs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
+
+T = TypeVar("T")
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def is_tracing() -> bool:
@@ -24,12 +28,48 @@ def evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, inputs[:constants], *inputs[constants:])
 
 
-def primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
-    """The name of every operation, those of nested programs included."""
+def interpret(
+    jaxpr: core.Jaxpr,
+    inputs: Sequence[T],
+    apply: Callable[[core.JaxprEqn, list[T]], list[T]],
+    constant: Callable[[Any], T],
+) -> list[T]:
+    """`evaluate` on values of the caller's own kind, which `apply` takes through one operation."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(variable: Any) -> T:
+        return constant(variable.val) if isinstance(variable, core.Literal) else values[variable]
+
     for equation in jaxpr.eqns:
-        yield equation.primitive.name
+        operands = list(map(read, equation.invars))
+        if called := _CALLS.get(equation.primitive.name):
+            inner = equation.params[called]
+            results = interpret(inner.jaxpr, [*map(constant, inner.consts), *operands], apply, constant)
+        else:
+            results = apply(equation, operands)
+        values.update(zip(equation.outvars, results))
+    return list(map(read, jaxpr.outvars))
+
+
+def bind(equation: core.JaxprEqn, *arrays: Any) -> list[jax.Array]:
+    """The equation's operation, on other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
+def types(equation: core.JaxprEqn) -> list[Any]:
+    """Those of the operands, and then of the results."""
+    return [variable.aval for variable in (*equation.invars, *equation.outvars)]
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Every operation, those of nested programs included."""
+    for equation in jaxpr.eqns:
+        yield equation
         for nested in core.jaxprs_in_params(equation.params):
-            yield from primitives(nested)
+            yield from equations(nested)
 
 
 def reads_argument(function: Callable[[Any], Any], argument: Any) -> bool:

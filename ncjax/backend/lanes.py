@@ -5,14 +5,15 @@ moves the mapped axis to the front at every broadcast, so this maps a traced pro
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from ncjax.backend import expansion, xla
+from ncjax.backend import expansion, jaxprs, xla
 
 
 class Value(NamedTuple):
@@ -30,53 +31,28 @@ class Value(NamedTuple):
 
 def evaluate(jaxpr: Any, inputs: Sequence[Value], members: int) -> list[Value]:
     """Run `jaxpr`, written for one member, on all of them. `inputs` start with its constants."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(variable: Any) -> Value:
-        return Value(variable.val, False) if isinstance(variable, Literal) else values[variable]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _apply(equation, [read(v) for v in equation.invars], members)))
-    return [read(variable) for variable in jaxpr.outvars]
+    return jaxprs.interpret(jaxpr, inputs, partial(apply, members=members), partial(Value, mapped=False))
 
 
-def _apply(equation: JaxprEqn, operands: list[Value], members: int) -> list[Value]:
-    name, params = equation.primitive.name, equation.params
-    arrays, mapped = [a.array for a in operands], [a.mapped for a in operands]
-    if name in ("jit", "custom_jvp_call"):
-        inner = params["jaxpr" if name == "jit" else "call_jaxpr"]
-        return evaluate(inner.jaxpr, [*(Value(c, False) for c in inner.consts), *operands], members)
+def apply(equation: JaxprEqn, operands: list[Value], members: int) -> list[Value]:
+    name, arrays, mapped = equation.primitive.name, [a.array for a in operands], [a.mapped for a in operands]
     if name == "optimization_barrier":
-        return [Value(xla.materialized(a.array), a.mapped) for a in operands]
+        return list(map(Value, xla.materialized(arrays), mapped))
     if (result := _summing(equation, arrays, mapped, members)) is not None:
         return [Value(result, any(mapped))]
     if not any(mapped):
-        return [Value(a, False) for a in _bind(equation, *arrays)]
+        return [Value(a, False) for a in jaxprs.bind(equation, *arrays)]
     if (result := _reshaping(equation, operands, members)) is not None:
         return [Value(result, True)]
     in_axes = [-1 if m else None for m in mapped]
-    return [Value(a, True) for a in jax.vmap(lambda *a: _bind(equation, *a), in_axes, -1)(*arrays)]
-
-
-def _bind(equation: JaxprEqn, *arrays: Any) -> list[jax.Array]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
-
-
-def _types(equation: JaxprEqn) -> list[Any]:
-    """For one member: those of the operands, and then of the results."""
-    return [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    return [Value(a, True) for a in jax.vmap(lambda *a: jaxprs.bind(equation, *a), in_axes, -1)(*arrays)]
 
 
 def _summing(equation: JaxprEqn, arrays: list[Any], mapped: list[bool], members: int) -> jax.Array | None:
     """Products and reductions, in forms that one kernel can hold; `None` for any other operation."""
-    name, params, types = equation.primitive.name, equation.params, _types(equation)
-    if name == "dot_general" and {(t.ndim, t.dtype) for t in types} == {(2, types[0].dtype)}:
-        match params["dimension_numbers"]:
-            case ((i,), (j,)), ((), ()):
-                return expansion.product(arrays[0], arrays[1], (i, j), members, mapped)
+    name, params, types = equation.primitive.name, equation.params, jaxprs.types(equation)
+    if (axes := expansion.contracted(equation)) is not None:
+        return expansion.product(arrays[0], arrays[1], axes, members, mapped)
     if name in xla.REDUCERS and jnp.issubdtype(types[0].dtype, jnp.floating) and types[0].size:
         if name == "reduce_sum" and len(params["axes"]) == 1:
             return expansion.total(arrays[0], *params["axes"])
@@ -86,14 +62,14 @@ def _summing(equation: JaxprEqn, arrays: list[Any], mapped: list[bool], members:
 
 def _reshaping(equation: JaxprEqn, operands: list[Value], members: int) -> jax.Array | None:
     """The operations for which `vmap` would move the members to the front; `None` for any other."""
-    name, params, shapes = equation.primitive.name, equation.params, [t.shape for t in _types(equation)]
+    name, params, shapes = equation.primitive.name, equation.params, [t.shape for t in jaxprs.types(equation)]
     first, shape, rank = operands[0].array, shapes[-1], len(shapes[0])
 
     def for_all(count: int) -> list[jax.Array]:
         return [a.spread(own, members) for a, own in zip(operands[:count], shapes)]
 
     if name in xla.ELEMENTWISE:
-        return _bind(equation, *(a.spread(shape, members) for a in operands))[0]
+        return jaxprs.bind(equation, *(a.spread(shape, members) for a in operands))[0]
     if name == "broadcast_in_dim":
         return lax.broadcast_in_dim(first, (*shape, members), (*params["broadcast_dimensions"], len(shape)))
     if name == "squeeze" or (name == "reshape" and not params["dimensions"]):

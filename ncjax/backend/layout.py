@@ -12,6 +12,9 @@ import numpy as np
 from ncjax.backend.products import FUSED, MATRIX, PLAIN, Products
 from ncjax.backend.xla import LANES, SHORTEST_LOOP
 
+PIECE = 2048
+"""The most patterns that pass through a network at once, which bounds the memory of its activities."""
+
 _CROWD = 20
 """From this many members on, the fewest lanes beat taking the members one at a time."""
 
@@ -64,6 +67,11 @@ class Layout:
     def _products(self, fused: bool) -> Products:
         return FUSED if fused else MATRIX if self.tuned else PLAIN
 
+    def places(self, patterns: int) -> int:
+        """The size to which a batch is filled: the matrix library takes twice as long over a ragged one."""
+        is_ragged = self.tuned and not self.fused_updates and patterns > 4
+        return -(-patterns // LANES) * LANES if is_ragged else patterns
+
     def width_for(self, members: int, workers: int = 1) -> int:
         """The width that gives each worker equally many blocks, with the fewest places to spare."""
         width = even_share(members, workers, self.width)
@@ -89,19 +97,19 @@ class Shape(NamedTuple):
     """Roughly, the working memory of one member."""
 
 
-def choose(shape: Shape, members: int | None, memory: int, tuned: bool) -> Layout:
-    """The layout for a worker with `members` to train (`None` if unknown), in `memory` bytes.
+def choose(shape: Shape, members: int, memory: int, tuned: bool, traced: bool = False) -> Layout:
+    """The layout for a worker with `members` to train in `memory` bytes, perhaps `traced` by a user's `jit`.
 
     On a CPU, an update too small for the matrix library is fused into one kernel. If there is a crowd of
     small networks, they go side by side in vector lanes; otherwise one at a time. Larger updates are matrix
-    products, over as many members as the cache holds. Checks are fused too if the set is tiny.
+    products, over as many members as the cache holds. Checks are fused too if they are small.
     """
     sizes, weights, patterns, batch, anneals, size = shape
     fit = max(1, memory // (4 * size))
     if not tuned:
         return Layout(fit)
     units, work = sum(sizes[1:]), weights * batch
-    crowd, tiny_set = members is None or members >= _CROWD, patterns * units <= 1000
+    crowd, tiny_set = members >= _CROWD, patterns * units <= 1000
     lanes = int(
         np.clip(2**13 // (weights + patterns * units * tiny_set) // LANES * LANES, SHORTEST_LOOP, 256)
     )
@@ -111,8 +119,8 @@ def choose(shape: Shape, members: int | None, memory: int, tuned: bool) -> Layou
         return Layout(1, True, work <= 20_000, weights * patterns <= 20_000, incremental=True)
     if crowd and weights <= 2000 and (batch <= 4 or tiny_set):
         return Layout(lanes, True, True, tiny_set)
-    if batch == 1 or (batch <= 10 and work <= 20_000) or (not crowd and work <= 10_000):
-        return Layout(1, True, True, tiny_set)
-    # A small batch streams the weights, which should then stay in the cache. A large one reuses them.
-    footprint = units * min(batch, 2048) + (2 * weights if batch < 32 else weights // 2)
-    return Layout(min(fit, int(np.clip(2**19 // footprint, 4, 128))), True)
+    if batch <= 8 or (not crowd and batch * members <= 256 and work * members <= 300_000):
+        return Layout(1, True, True, weights * patterns <= 100_000)
+    # XLA spreads a wide block over the cores. A sweep has its own threads, and keeps its blocks in the cache.
+    footprint = units * min(batch, PIECE) + (2 * weights if batch < 32 else weights // 2)
+    return Layout(min(fit, 128 if traced else int(np.clip(2**19 // footprint, 16, 128))), True)

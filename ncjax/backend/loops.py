@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from ncjax.backend import jaxprs, lanes, xla
+from ncjax.backend import jaxprs, lanes, packing, xla
 from ncjax.backend.lanes import Value
 
 Carry = TypeVar("Carry")
@@ -104,25 +104,21 @@ class _Loop(NamedTuple):
             return [i + 1, *map(for_each_member, results)]
 
         def whole(*state: jax.Array) -> list[jax.Array]:
-            if members or not self.fused or "dynamic_update_slice" in jaxprs.primitives(self.turn):
+            if members or not self.fused or _writes_rows(self.turn):
                 return lax.while_loop(go_on, advance, list(state))[1 : 1 + self.carried]
-            return _with_flat_carry(go_on, advance, list(state))[1 : 1 + self.carried]
+            return packing.while_loop(go_on, self.turn, args[3 : 3 + count], state)[1 : 1 + self.carried]
 
         state = [start, *map(for_each_member, values[count:])]
         results = xla.one_kernel(whole, *state) if self.is_kernel else whole(*state)
         return [jnp.moveaxis(a, axis, 0) if members else a for a in results]
 
 
-def _with_flat_carry(go_on: Callable[..., Any], advance: Callable[..., Any], state: list[jax.Array]) -> Any:
-    """`lax.while_loop`, carrying matrices with short rows as vectors, so that their updates vectorise."""
-
-    def flat(arrays: list[jax.Array]) -> list[jax.Array]:
-        return [a.ravel() if xla.has_short_rows(a) else a for a in arrays]
-
-    def shaped(arrays: list[jax.Array]) -> list[jax.Array]:
-        return [a.reshape(jnp.shape(like)) for a, like in zip(arrays, state)]
-
-    return shaped(lax.while_loop(lambda s: go_on(shaped(s)), lambda s: flat(advance(shaped(s))), flat(state)))
+def _writes_rows(turn: Any) -> bool:
+    """Such a loop updates a matrix in place, which it could not if the matrix were packed."""
+    return any(
+        e.primitive.name == "dynamic_update_slice" and jaxprs.types(e)[0].ndim == 2
+        for e in jaxprs.equations(turn)
+    )
 
 
 def _evaluate_members_first(jaxpr: Any, inputs: list[Value], members: int) -> list[Value]:

@@ -1,13 +1,13 @@
 """The three products that forward and backward passes need. Activities are `(units, patterns)`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ncjax.backend.xla import FAST_VECTOR_PRODUCTS, materialized
+from ncjax.backend.xla import materialized
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -21,7 +21,7 @@ class Products(NamedTuple):
     """deltas × activitiesᵀ"""
     total: Callable[[jax.Array], jax.Array]
     """The sum over patterns: the product with a column of ones."""
-    hold: Callable[[jax.Array], jax.Array]
+    hold: Callable[[Any], Any]
     """The identity. It tells the compiler to compute a value once, not again inside each of its uses."""
 
 
@@ -36,13 +36,18 @@ PLAIN = Products(_over(1, 0), _over(0, 0), _over(1, 1), total=lambda a: a.sum(1)
 FUSED = PLAIN._replace(hold=materialized)
 """For a CPU, inside one kernel, which writes the products out."""
 
-MATRIX = FUSED._replace(backward=lambda w, delta: PLAIN.forward(w.T, delta))
-"""For a CPU, through the matrix library."""
 
-if FAST_VECTOR_PRODUCTS:
-    MATRIX = MATRIX._replace(total=lambda a: PLAIN.forward(a, jnp.ones(a.shape[1], a.dtype)))
-else:
-    MATRIX = MATRIX._replace(
-        forward=lambda w, y: (w.T * y).sum(0, keepdims=True) if len(w) == 1 else PLAIN.forward(w, y),
-        outer=lambda delta, y: (delta * y).sum(1)[None] if len(delta) == 1 else PLAIN.outer(delta, y),
-    )
+def _total(a: jax.Array) -> jax.Array:
+    return materialized(materialized(a) @ materialized(jnp.ones(a.shape[1], a.dtype)))
+
+
+def _forward(w: jax.Array, y: jax.Array) -> jax.Array:
+    return (w.T * y).sum(0, keepdims=True) if len(w) == 1 else PLAIN.forward(w, y)
+
+
+def _outer(delta: jax.Array, y: jax.Array) -> jax.Array:
+    return _total(delta * y)[None] if len(delta) == 1 else PLAIN.outer(delta, y)
+
+
+MATRIX = Products(_forward, lambda w, delta: PLAIN.forward(w.T, delta), _outer, _total, materialized)
+"""For a CPU, through the matrix library. That passes over a layer of one unit, which gets sums instead."""

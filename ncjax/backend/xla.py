@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import JaxprEqn
 
-from ncjax.backend.jaxprs import evaluate, primitives
+from ncjax.backend.jaxprs import equations, evaluate, types
 from ncjax.backend.trees import is_key
 
 LANES = 16
@@ -18,11 +19,10 @@ LANES = 16
 SHORTEST_LOOP = 64
 """Inside one kernel, LLVM unrolls a shorter innermost loop, and then leaves it scalar."""
 
-FAST_VECTOR_PRODUCTS = jax.__version_info__ < (0, 11)
-"""On 0.10 a product with a vector is faster than a sum, and on 0.12 it is the other way round."""
-
 _OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
+    # The next level up unrolls short loops, and so leaves them scalar.
+    "xla_backend_optimization_level": 2,
     # The YNN library is good at matrix products, and slow at the small sums that it would also take over.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
@@ -59,6 +59,14 @@ def cpu_options() -> dict[str, Any]:
     return {name: value for name, value in _OPTIONS.items() if accepted(name)}
 
 
+def _fits_a_kernel(equation: JaxprEqn) -> bool:
+    if equation.primitive.name == "dot_general":  # Of all products, XLA writes out only matrix × vector.
+        return [each.ndim for each in types(equation)] == [2, 1, 1] and all(
+            each.dtype in (np.float32, np.float64) for each in types(equation)
+        )
+    return equation.primitive.name in _KERNEL_SAFE
+
+
 def one_kernel(loop: Callable[..., list[jax.Array]], *args: jax.Array) -> list[jax.Array]:
     """Have XLA compile `loop` whole where it can, not as one runtime call per operation."""
     traced = jax.make_jaxpr(loop)(*args)
@@ -67,7 +75,7 @@ def one_kernel(loop: Callable[..., list[jax.Array]], *args: jax.Array) -> list[j
     def run(*operands: jax.Array) -> list[jax.Array]:
         return evaluate(traced.jaxpr, operands)
 
-    if not _KERNEL_SAFE.issuperset(primitives(traced.jaxpr)) or any(
+    if not all(map(_fits_a_kernel, equations(traced.jaxpr))) or any(
         is_key(a) or not a.size for a in operands
     ):
         return run(*operands)
@@ -83,11 +91,7 @@ def one_kernel(loop: Callable[..., list[jax.Array]], *args: jax.Array) -> list[j
     return lax.optimization_barrier((results, witness))[0]
 
 
-def has_short_rows(array: jax.Array) -> bool:
-    return array.ndim == 2 and array.shape[1] < SHORTEST_LOOP
-
-
-def materialized(array: jax.Array) -> jax.Array:
+def materialized(array: Any) -> Any:
     """The array, computed in a loop of its own. XLA fuses through a bare barrier, but not through a call."""
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
 

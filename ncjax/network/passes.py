@@ -75,7 +75,8 @@ def deltas(net: Network, params: Params, s: list, y: list, batch: Batch, product
     for layer in reversed(range(top)):
         blame = products.backward(params[layer + 1].weights, found[0])
         found.insert(0, products.hold(through(layer, blame)))
-    return found
+    # Held together, they all precede any update, which can then overwrite the weights that they read.
+    return products.hold(found)
 
 
 def backprop(net: Network, params: Params, s: list, y: list, batch: Batch, products: Products) -> Params:

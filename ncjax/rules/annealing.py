@@ -11,8 +11,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from ncjax.arguments import number, one_of, random_key, whole_number
-from ncjax.backend.blocks import in_blocks
-from ncjax.backend.layout import Layout
+from ncjax.backend.blocks import one_at_a_time
 from ncjax.backend.loops import repeat, row
 from ncjax.backend.noise import Stream
 from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances, noise
@@ -142,7 +141,7 @@ def _update(
     energy = jnp.asarray(objective(params) if value is None else value, dtype)
     walk = partial(_walk, objective.evaluator(params), energy, moves, objective.fused)
     # Cached sums are for one chain, so under `vmap` the chains take turns.
-    moved, accepted = in_blocks(walk, Layout(1)) if objective.incremental else walk()
+    moved, accepted = one_at_a_time(walk) if objective.incremental else walk()
     return unravel(moved - weights), state.after(temperature, accepted, len(moves.index))
 
 

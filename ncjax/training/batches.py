@@ -9,15 +9,12 @@ import numpy as np
 from jax import lax
 
 from ncjax.backend.jaxprs import is_traced
-from ncjax.backend.layout import Layout
+from ncjax.backend.layout import PIECE, Layout
 from ncjax.backend.loops import row
 from ncjax.backend.xla import LANES
 from ncjax.network.passes import Batch
 
 T = TypeVar("T")
-
-PIECE = 2048
-"""The most patterns that pass through a network at once, which bounds the memory of its activities."""
 
 
 class Patterns(NamedTuple):

@@ -37,13 +37,15 @@ def _present(
     # A short last batch is filled with repeats of its last pattern, which a mask cancels.
     rows = jnp.minimum(first * size + jnp.arange(length * size, dtype=jnp.int32), patterns - 1)
     rows = (shuffled(order, rows, patterns, layout.tuned) if job.shuffle else rows).reshape(length, size)
+    places = layout.places(size)
+    rows = jnp.pad(rows, ((0, 0), (0, places - size)), "edge")
 
     def learn(i: jax.Array, learner: Learner) -> Learner:
         batch = job.train.batch(row(rows, i), layout)
-        if patterns % size == 0:
+        if patterns % size == 0 and places == size:
             return update(job, layout, learner, batch, size)
         present = jnp.minimum(size, patterns - (first + i) * size).astype(job.dtype)
-        mask = (jnp.arange(size, dtype=job.dtype) < present).astype(job.dtype)
+        mask = (jnp.arange(places, dtype=job.dtype) < present).astype(job.dtype)
         return update(job, layout, learner, batch._replace(mask=mask), present)
 
     return repeat(learn, 0, jnp.minimum(length, job.batches - first), learner, fused=layout.fused_updates)

@@ -1,5 +1,6 @@
 """The training loop, for one member. `train` and `sweep` both run it, and `vmap` makes blocks of it."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from ncjax.backend.layout import Layout
 from ncjax.backend.loops import repeat, with_row
 from ncjax.backend.noise import Stream
 from ncjax.backend.trees import select
+from ncjax.training.batches import widened
 from ncjax.training.checks import Reading, check, survey
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
@@ -32,6 +34,9 @@ def advance(
     A member acts only when the loop is at its own epoch, so one that is ahead of its block waits for it.
     Intervals between checks before number `skip` are passed over.
     """
+    job = replace(
+        job, train=job.train._replace(whole=widened(job.train.whole, layout.places(job.train.size)))
+    )
     every, first = job.check_every, stretch.begin // job.check_every
     one_pass = every == 1 and job.batches == 1  # Then the check's forward pass serves the update too.
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ncjax.backend import layout as layouts
-from ncjax.backend.layout import Layout, Shape
+from ncjax.backend.layout import PIECE, Layout, Shape
 from ncjax.backend.trees import nbytes, nodes
 from ncjax.backend.xla import SHORTEST_LOOP
 from ncjax.rules.annealing import AnnealState
-from ncjax.training.batches import PIECE
 from ncjax.training.job import Job
 from ncjax.training.member import Member
 
@@ -52,7 +51,7 @@ def plan(
     blocks, shared = _cut(queue, width), False
     if job.shuffles and width > 1 and is_first:
         by_seed = _blocks_by_seed(layout, seeds, workers)
-        if shared := by_seed.shape[1] > 1 and by_seed.size <= 1.25 * blocks.size:
+        if shared := by_seed.shape[1] > min(width // 3, 7) and by_seed.size <= 1.25 * blocks.size:
             blocks, width = by_seed, by_seed.shape[1]
 
     work = _work(shape, int(job.epochs))

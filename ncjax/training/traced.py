@@ -22,9 +22,12 @@ def traced_run(job: Job, previous: Run | None) -> Run:
     skip = 0 if previous is None else fresh.epochs // job.check_every
 
     def through(tuned: bool) -> tuple[Member, Reading]:
-        layout = choose(shape_of(job, fresh), members=None, memory=2**62, tuned=tuned)
-        whole = Stretch(0, jnp.asarray(job.epochs), 0.0)
-        return in_blocks(lambda: advance(job, layout, fresh, order, whole, job.checks, skip), layout)
+        shape, whole = shape_of(job, fresh), Stretch(0, jnp.asarray(job.epochs), 0.0)
+        return in_blocks(
+            lambda layout: advance(job, layout, fresh, order, whole, job.checks, skip),
+            lambda members: choose(shape, members, 2**30 if tuned else 2**62, tuned, traced=True),
+            job.shuffles,
+        )
 
     # The platform is unknown until lowering, which keeps just one of the two.
     member, history = lax.platform_dependent(
