@@ -57,12 +57,12 @@ def _update(
 ) -> tuple[Any, RpropState]:
     def one(g: jax.Array, step: jax.Array, last: jax.Array) -> tuple[jax.Array, ...]:
         _, eta_plus, eta_minus, min_step, max_step = (jnp.asarray(a, g.dtype) for a in settings)
-        agreement = jnp.sign(g) * jnp.sign(last)  # The product of two small gradients would underflow.
-        flipped = agreement < 0
+        uphill = jnp.sign(g)
+        agreement = uphill * last  # The product of two small gradients would underflow.
         grown = jnp.where(agreement > 0, jnp.minimum(step * eta_plus, max_step), step)
-        change = jnp.where(flipped, jnp.sign(last) * step, -jnp.sign(g) * grown)
-        shrunk = jnp.maximum(step * eta_minus, min_step)
-        return change, jnp.where(flipped, shrunk, grown), jnp.where(flipped, 0, g)
+        flipped, shrunk = agreement < 0, jnp.maximum(step * eta_minus, min_step)
+        # After a flip, the old step downhill is the last move taken back.
+        return -uphill * grown, jnp.where(flipped, shrunk, grown), jnp.where(flipped, 0, g)
 
     change, step, gradient = unzip(one, grads, state.step, state.gradient)
     return change, RpropState(step, gradient)
