@@ -96,6 +96,11 @@ def materialized(array: Any) -> Any:
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
 
 
+def after(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`index`, made to wait for `array`. jaxlib 0.12 breaks up a kernel that could read two tables at once."""
+    return index + (array[(0,) * array.ndim] > np.inf)
+
+
 # Inside a user's `jit` the options above do not apply, and YNN takes every reduction that it recognises,
 # which fails inside one kernel. These reducers are the usual ones in disguise.
 REDUCERS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {

@@ -11,7 +11,7 @@ from jax import lax
 from ncjax.backend.jaxprs import is_traced
 from ncjax.backend.layout import PIECE, Layout
 from ncjax.backend.loops import row
-from ncjax.backend.xla import LANES
+from ncjax.backend.xla import LANES, after
 from ncjax.network.passes import Batch
 
 T = TypeVar("T")
@@ -38,9 +38,10 @@ class Patterns(NamedTuple):
     def batch(self, rows: jax.Array, layout: Layout) -> Batch:
         """The patterns in these rows."""
         hold = layout.update_products.hold
-        x, d = (row(a, rows[0])[None] if len(rows) == 1 else _gather(a, rows) for a in (self.x, self.d))
-        # The matrix library reads a transposed operand at no cost.
-        return Batch(hold(x.T) if layout.fused_updates else hold(x).T, hold(d.T))
+        if not layout.fused_updates:  # The matrix library reads a transposed operand at no cost.
+            return Batch(hold(_gather(self.x, rows)).T, hold(_gather(self.d, rows).T))
+        x = hold(_gather(self.x, rows).T)
+        return Batch(x, hold(_gather(self.d, after(x, rows)).T))
 
 
 def widened(batch: Batch, size: int) -> Batch:
@@ -54,6 +55,8 @@ def widened(batch: Batch, size: int) -> Batch:
 
 
 def _gather(table: Any, rows: jax.Array) -> jax.Array:
+    if len(rows) == 1:
+        return row(table, rows[0])[None]
     return jnp.asarray(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
