@@ -28,8 +28,9 @@ class Patterns(NamedTuple):
     def of(cls, x: Any, d: Any) -> "Patterns":
         xp = jnp if is_traced((x, d)) else np
         x, d = xp.asarray(x), xp.asarray(d)
-        size = -(-len(x) // LANES) * LANES if len(x) > 2 * LANES else len(x)  # Whole registers are faster.
-        return cls(x, d, widened(Batch(x.T.copy(), d.T.copy()), size))
+        # Whole registers are faster. A large set gets them from its pieces, without a further copy.
+        size = -(-len(x) // LANES) * LANES if 2 * LANES < len(x) <= PIECE else len(x)
+        return cls(x, d, widened(Batch(x.T, d.T), size))
 
     @property
     def size(self) -> int:
