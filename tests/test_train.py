@@ -64,6 +64,9 @@ def test_lms_reaches_the_least_squares_solution(float64):
         ((70, 45, 2), 35, 1),
         ((40, 70, 2), 9001, 4500),
         ((3, 2), 4500, 1),
+        ((5, 70, 9, 2), 20, 6),
+        ((90, 90, 1, 2), 120, 51),
+        ((40, 3, 2), 600, 600),
     ],
 )
 def test_every_pattern_is_learned_from_whatever_the_batch(float64, sizes, patterns, batch_size):
@@ -126,6 +129,45 @@ def test_a_new_number_needs_no_compilation(compilations):
 def test_optax_transforms_are_rules(rule):
     run = nc.train(KEY, NET, rule, DATA, epochs=300)
     assert run.best_error < run.train_error[0] / 2
+
+
+def matrix_rule():
+    """It tells rows from columns, so it would notice a matrix that reached it turned or flat."""
+
+    def one(g, last):
+        if g.ndim == 1:
+            return -0.1 * g
+        scaled = g / (1 + (g**2).sum(1, keepdims=True)) * jnp.linspace(0.1, 1, g.shape[1])[None]
+        mixed = scaled - 0.1 * (g @ g.T) @ last - 0.1 * last * (g @ g[0])[:, None]
+        return jnp.where(g[0, -1] > 0, -0.1, -0.2) * mixed + 0.5 * last
+
+    def update(grads, state, params=None):
+        changes = jax.tree.map(one, grads, state)
+        return changes, changes
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)
+
+
+@pytest.mark.parametrize("sizes", [(3, 7, 7, 2), (5, 70, 2)])
+def test_a_rule_sees_matrices_as_they_are(float64, sizes):
+    net, (x, d), rule = nc.Network(sizes), problem(6, sizes[0], 2), matrix_rule()
+    params = nc.init(KEY, net)
+    state, gradient, update = rule.init(params), jax.jit(jax.grad(nc.error, 1)), jax.jit(rule.update)
+    for i in (0, 2, 4):
+        changes, state = update(gradient(net, params, (x[i : i + 2], d[i : i + 2])), state)
+        params = optax.apply_updates(params, changes)
+    run = nc.train(KEY, net, rule, (x, d), epochs=1, batch_size=2, shuffle=False)
+    assert_close((run.last_params, run.state), (params, state))
+
+
+@pytest.mark.parametrize("batch_size", [1, 200])
+def test_float32_products_keep_their_precision(batch_size):
+    net, data, eta = nc.Network((300, 1, 2), "linear", "linear"), problem(200, 300, 2), 1e-3
+    params = nc.init(KEY, net)
+    run = nc.train(KEY, net, nc.momentum(eta), data, epochs=1, batch_size=batch_size, shuffle=False)
+    with jax.enable_x64():
+        exact = descend_by_hand(net, jax.tree.map(np.float64, params), data, eta, 0.9, 1, batch_size)
+    assert_close(run.last_params, exact, 2e-6)
 
 
 def test_a_rule_with_a_sort_and_a_scatter_trains_outside_the_kernel(float64):
@@ -199,6 +241,16 @@ def test_train_under_jit_and_nested_vmap_matches_train_alone(float64, make_rule,
     runs = jax.jit(jax.vmap(jax.vmap(train, (None, 0, None)), (0, None, None)))(keys, values, data)
     assert runs.epochs[4].tolist() == [2, 4, 9]
     assert_close(jax.tree.map(lambda a: a[4, 1], runs), train(keys[4], 0.1, data))
+
+
+@pytest.mark.parametrize("values", [1, 48])
+def test_few_members_and_many_train_alike_under_vmap(float64, values):
+    def train(key, eta):
+        return nc.train(key, NET, nc.momentum(eta), problem(200, 3, 2), epochs=2, batch_size=20)
+
+    keys, etas = jax.random.split(KEY), jnp.linspace(0.01, 0.02, values)
+    runs = jax.jit(jax.vmap(jax.vmap(train, (None, 0)), (0, None)))(keys, etas)
+    assert_close(jax.tree.map(lambda a: a[1, -1], runs), train(keys[1], etas[-1]))
 
 
 def test_vmap_without_jit_finds_a_tracer_hidden_in_a_closure(float64):

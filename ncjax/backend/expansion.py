@@ -1,7 +1,8 @@
 """Products and sums written out as elementwise arithmetic, for use inside one kernel.
 
 A kernel cannot call the matrix library, and XLA's own reductions there are mostly scalar code. A sum of
-slices always vectorises along the trailing axis, whether that holds members, patterns or units.
+slices always vectorises along the trailing axis, whether that holds members, patterns or units. A product
+that sums over that very axis is taken a vector at a time.
 """
 
 import functools
@@ -14,17 +15,15 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from ncjax.backend import jaxprs
-from ncjax.backend.xla import LANES, disguised_reduction, materialized
+from ncjax.backend.xla import LANES, disguised_reduction, materialized, matrix_times_vector
 
 _WRITTEN_OUT, _PER_TURN = 32, 8
 
 
 def contracted(equation: JaxprEqn) -> tuple[int, int] | None:
     """If the operation is a plain product of two matrices, the axis of each that it sums over."""
-    types = jaxprs.types(equation)
-    if equation.primitive.name == "dot_general" and {(t.ndim, t.dtype) for t in types} == {
-        (2, types[0].dtype)
-    }:
+    kinds = {(each.ndim, each.dtype) for each in jaxprs.types(equation)}
+    if equation.primitive.name == "dot_general" and [rank for rank, _ in kinds] == [2]:
         match equation.params["dimension_numbers"]:
             case ((i,), (j,)), ((), ()):
                 return i, j
@@ -36,10 +35,10 @@ def product(a: jax.Array, b: jax.Array, axes: tuple[int, int], members: int, map
     (i, j), length = axes, a.shape[axes[0]]
     shape = (a.shape[1 - i], b.shape[1 - j], *[members] * any(mapped))
     if not any(mapped) and length > 4 and (j == 1 or shape[1] == 1):
-        vectors, matrix = materialized(a if i else a.T), materialized(b if j else b.T)
+        vectors, matrix = materialized(a if i else a.T), b if j else b.T
         if len(vectors) == 1:
-            return materialized(matrix @ vectors[0])[None]
-        return lax.map(lambda vector: materialized(matrix @ materialized(vector)), vectors)
+            return matrix_times_vector(matrix, vectors[0])[None]
+        return lax.map(functools.partial(matrix_times_vector, matrix), vectors)
 
     def term(k: Any) -> jax.Array:
         left = lax.broadcast_in_dim(_entry(a, k, i), shape, [0, 2][: 1 + mapped[0]])
@@ -53,21 +52,22 @@ def total(array: jax.Array, axis: int) -> jax.Array:
     length = array.shape[axis]
     array = materialized(array) if length > 4 else array
     if axis == array.ndim - 1 and length >= LANES:
-        return _along_rows(lambda cut: cut(array), length)
+        return _along_rows(array)
     return _added(lambda k: _entry(array, k, axis), length)
 
 
-def _along_rows(terms: Callable[[Callable[[jax.Array], jax.Array]], jax.Array], length: int) -> jax.Array:
-    """A sum along the trailing axis, in a register's worth of running totals. `terms(cut)` is a cut of it."""
+def _along_rows(array: jax.Array) -> jax.Array:
+    """A sum along the trailing axis, in a register's worth of running totals."""
+    length = array.shape[-1]
 
     def cut(start: Any, size: int) -> jax.Array:
-        return terms(lambda a: lax.dynamic_slice_in_dim(a, start, size, -1, allow_negative_indices=False))
+        return lax.dynamic_slice_in_dim(array, start, size, -1, allow_negative_indices=False)
 
     def across(array: jax.Array) -> jax.Array:
         return disguised_reduction("reduce_sum", array, [array.ndim - 1])
 
     if length <= 2 * LANES:
-        return materialized(across(cut(0, length)))
+        return materialized(across(array))
     width = LANES if length < 16 * LANES else 2 * LANES
     whole, rest = divmod(length, width)
     totals = across(materialized(_added(lambda k: cut(k * width, width), whole)))

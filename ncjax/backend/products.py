@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
-from ncjax.backend.xla import materialized
+from ncjax.backend.xla import LANES, materialized, matrix_times_vector
 
 Product = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -37,17 +38,40 @@ FUSED = PLAIN._replace(hold=materialized)
 """For a CPU, inside one kernel, which writes the products out."""
 
 
-def _total(a: jax.Array) -> jax.Array:
-    return materialized(materialized(a) @ materialized(jnp.ones(a.shape[1], a.dtype)))
+def _by_library(i: int, j: int) -> Product:
+    def product(a: jax.Array, b: jax.Array) -> jax.Array:
+        # With a vector, the highest precision gets slow code. The default is as exact, on a CPU.
+        precision = "default" if a.shape[1 - i] == 1 else "highest"
+        return lax.dot_general(a, b, (((i,), (j,)), ((), ())), precision=precision)
+
+    return product
 
 
-def _forward(w: jax.Array, y: jax.Array) -> jax.Array:
-    return (w.T * y).sum(0, keepdims=True) if len(w) == 1 else PLAIN.forward(w, y)
+def _unshared_outer(delta: jax.Array, y: jax.Array) -> jax.Array:
+    """The library transposes its second factor, which for a few long rows takes longer than the product."""
+    if 1 < len(delta) <= min(LANES, len(y) // 4) and y.shape[1] >= 512:
+        return materialized(materialized(_by_library(1, 1)(y, delta)).T)
+    return _by_library(1, 1)(delta, y)
 
 
-def _outer(delta: jax.Array, y: jax.Array) -> jax.Array:
-    return _total(delta * y)[None] if len(delta) == 1 else PLAIN.outer(delta, y)
+_outer = custom_vmap(_unshared_outer)
 
 
-MATRIX = Products(_forward, lambda w, delta: PLAIN.forward(w.T, delta), _outer, _total, materialized)
-"""For a CPU, through the matrix library. That passes over a layer of one unit, which gets sums instead."""
+@_outer.def_vmap
+def _outer_of_block(
+    members: int, mapped: list[bool], delta: jax.Array, y: jax.Array
+) -> tuple[jax.Array, bool]:
+    if mapped[1]:
+        return jax.vmap(_unshared_outer, (0 if mapped[0] else None, 0))(delta, y), True
+    # Members that share their inputs make one product, of all their rows.
+    return _unshared_outer(delta.reshape(-1, delta.shape[-1]), y).reshape(members, -1, len(y)), True
+
+
+MATRIX = Products(
+    forward=_by_library(1, 0),
+    backward=lambda w, delta: _by_library(1, 0)(w.T, delta),
+    outer=_outer,
+    total=lambda a: matrix_times_vector(a, jnp.ones(a.shape[1], a.dtype)),
+    hold=materialized,
+)
+"""For a CPU, through the matrix library."""

@@ -91,13 +91,19 @@ def one_kernel(loop: Callable[..., list[jax.Array]], *args: jax.Array) -> list[j
     return lax.optimization_barrier((results, witness))[0]
 
 
-def materialized(array: Any) -> Any:
-    """The array, computed in a loop of its own. XLA fuses through a bare barrier, but not through a call."""
-    return set_xla_metadata(jax.jit(lax.optimization_barrier)(array), inlineable="false")
+def materialized(arrays: Any) -> Any:
+    """A tree of arrays, all computed before any use. XLA fuses through a bare barrier, but not a call."""
+    return set_xla_metadata(jax.jit(lax.optimization_barrier)(arrays), inlineable="false")
+
+
+def matrix_times_vector(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """XLA has fast code of its own for this, even in a kernel, so long as nothing is fused into it."""
+    # On a CPU the default precision is the full one, and asking for the highest gets slower code.
+    return materialized(lax.dot(materialized(matrix), materialized(vector), precision=lax.Precision.DEFAULT))
 
 
 def after(array: jax.Array, index: jax.Array) -> jax.Array:
-    """`index`, made to wait for `array`. jaxlib 0.12 breaks up a kernel that could read two tables at once."""
+    """`index`, once `array` is there. jaxlib 0.12 breaks up a kernel that could read two tables at once."""
     return index + (array[(0,) * array.ndim] > np.inf)
 
 

@@ -36,6 +36,10 @@ class Patterns(NamedTuple):
     def size(self) -> int:
         return len(self.x)
 
+    def filled(self, layout: Layout) -> "Patterns":
+        """With the whole set in as many places as suit the layout."""
+        return self._replace(whole=widened(self.whole, layout.places(min(self.size, PIECE))))
+
     def batch(self, rows: jax.Array, layout: Layout) -> Batch:
         """The patterns in these rows."""
         hold = layout.update_products.hold
@@ -61,11 +65,7 @@ def _gather(table: Any, rows: jax.Array) -> jax.Array:
     return jnp.asarray(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _add(a: T, b: T) -> T:
-    return jax.tree.map(jnp.add, a, b)
-
-
-def in_pieces(measure: Callable[[Batch], T], batch: Batch, combine: Callable[[T, T], T] = _add) -> T:
+def in_pieces(measure: Callable[[Batch], T], batch: Batch, combine: Callable[[T, T], T]) -> T:
     """`measure(batch)`, taken a piece at a time and combined from zero, if the batch is large."""
     size = batch.x.shape[1]
     if size <= PIECE:

@@ -7,14 +7,11 @@ import jax.numpy as jnp
 
 from ncjax.backend.layout import Layout
 from ncjax.backend.trees import select, unwrap_keys, wrap_keys
-from ncjax.network import passes
-from ncjax.network.network import Params
-from ncjax.network.passes import Batch
 from ncjax.stop import Check
-from ncjax.training.batches import in_pieces
 from ncjax.training.job import Job
 from ncjax.training.member import Member
 from ncjax.training.run import Status
+from ncjax.training.survey import Survey, survey
 
 _EXPLOSION = 1e6
 
@@ -27,33 +24,11 @@ class Reading(NamedTuple):
     records: Any
 
 
-class Survey(NamedTuple):
-    error: jax.Array
-    largest_miss: jax.Array
-    gradient: Params | None
-
-
-def survey(job: Job, layout: Layout, params: Params, whole: Batch, with_gradient: bool = False) -> Survey:
-    """Measure a whole set. The compiler drops what goes unused."""
-    net, products = job.net, layout.check_products
-
-    def measure(piece: Batch) -> Survey:
-        s, y = passes.forward(net, params, piece.x, products)
-        gradient = passes.backprop(net, params, s, y, piece, products) if with_gradient else None
-        return Survey(passes.error(net, s[-1], piece, products), jnp.abs(piece.d - y[-1]).max(), gradient)
-
-    def combine(a: Survey, b: Survey) -> Survey:
-        return jax.tree.map(jnp.add, a, b)._replace(largest_miss=jnp.maximum(a.largest_miss, b.largest_miss))
-
-    return in_pieces(measure, whole, combine)
-
-
 def check(job: Job, layout: Layout, member: Member, training: Survey) -> tuple[Member, Reading]:
     train_error, validation_error = training.error / job.train.size, None
     if job.validation is not None:
-        validation_error = (
-            survey(job, layout, member.params, job.validation.whole).error / job.validation.size
-        )
+        held_out = survey(job.net, member.params, job.validation.whole, layout.check_products)
+        validation_error = held_out.error / job.validation.size
     watched = train_error if validation_error is None else validation_error
     state = wrap_keys(member.state)
     seen = Check(

@@ -18,7 +18,7 @@ from ncjax.training.block import Form, Origins, advance_blocks, begin_members
 from ncjax.training.job import Job
 from ncjax.training.ledger import Ledger
 from ncjax.training.loop import Stretch
-from ncjax.training.planning import Plan, plan, shape_of
+from ncjax.training.planning import Plan, cut, plan, shape_of
 from ncjax.training.workers import Task
 
 _STRETCH_SECONDS = 0.5
@@ -56,8 +56,8 @@ class Cohort:
         for advancer in self._first_pass[1].values():
             if not advancer.is_compiled:
                 yield partial(_compile, advancer)
-        for first in range(0, self.size, self._chunk):
-            yield partial(self._begin, np.minimum(np.arange(first, first + self._chunk), self.size - 1))
+        for rows in cut(np.arange(self.size), self._chunk):
+            yield partial(self._begin, rows)
 
     def pass_tasks(self) -> Iterator[tuple[Any, Task]]:
         """Train each block of the queue until it has finished, or has too few members left."""

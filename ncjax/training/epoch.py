@@ -1,7 +1,5 @@
 """One epoch: every pattern once, a batch at a time."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -9,14 +7,15 @@ from ncjax.backend.layout import Layout
 from ncjax.backend.loops import repeat, row
 from ncjax.backend.noise import Stream, shuffled
 from ncjax.training.job import Job
+from ncjax.training.survey import Survey
 from ncjax.training.update import Learner, update
 
 _SPAN = 2**12
 """The most patterns whose order is drawn at once, so that its memory does not grow with the data."""
 
 
-def epoch(job: Job, layout: Layout, learner: Learner, order: Stream, known: Any) -> Learner:
-    """Present the patterns in the stream's order. `known` may hold the whole set's error and gradient."""
+def epoch(job: Job, layout: Layout, learner: Learner, order: Stream, known: Survey | None) -> Learner:
+    """Present the patterns in the stream's order. `known` may be a survey of the whole set."""
     if job.batches == 1:
         return update(job, layout, learner, job.train.whole, job.train.size, known)
     length = -(-job.batches // -(-job.train.size // _SPAN))
@@ -34,10 +33,10 @@ def _present(
 ) -> Learner:
     """Learn from `length` of the epoch's batches, from number `first` on."""
     patterns, size = job.train.size, job.batch_size
-    # A short last batch is filled with repeats of its last pattern, which a mask cancels.
+    places = layout.places(size)
+    # A batch is filled up with repeats of its last pattern, which a mask cancels.
     rows = jnp.minimum(first * size + jnp.arange(length * size, dtype=jnp.int32), patterns - 1)
     rows = (shuffled(order, rows, patterns, layout.tuned) if job.shuffle else rows).reshape(length, size)
-    places = layout.places(size)
     rows = jnp.pad(rows, ((0, 0), (0, places - size)), "edge")
 
     def learn(i: jax.Array, learner: Learner) -> Learner:

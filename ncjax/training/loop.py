@@ -10,12 +10,12 @@ from ncjax.backend.layout import Layout
 from ncjax.backend.loops import repeat, with_row
 from ncjax.backend.noise import Stream
 from ncjax.backend.trees import select
-from ncjax.training.batches import widened
-from ncjax.training.checks import Reading, check, survey
+from ncjax.training.checks import Reading, check
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
 from ncjax.training.member import Member
 from ncjax.training.run import Status
+from ncjax.training.survey import Survey, survey
 
 
 class Stretch(NamedTuple):
@@ -34,26 +34,26 @@ def advance(
     A member acts only when the loop is at its own epoch, so one that is ahead of its block waits for it.
     Intervals between checks before number `skip` are passed over.
     """
-    job = replace(
-        job, train=job.train._replace(whole=widened(job.train.whole, layout.places(job.train.size)))
-    )
+    job = replace(job, train=job.train.filled(layout))
     every, first = job.check_every, stretch.begin // job.check_every
     one_pass = every == 1 and job.batches == 1  # Then the check's forward pass serves the update too.
 
-    def learn(now: jax.Array, member: Member, known: Any = None) -> Member:
+    def learn(now: jax.Array, member: Member, known: Survey | None = None) -> Member:
         params, state = epoch(job, layout, (member.params, member.state), order.branch(now), known)
         trained = member._replace(params=params, state=state, epochs=member.epochs + 1)
         return select(_is_at(now, member), trained, member)
 
     def interval(i: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
         (member, history), now = carry, jnp.minimum(i * every, job.epochs)
-        training = survey(job, layout, member.params, job.train.whole, with_gradient=one_pass)
+        training = survey(
+            job.net, member.params, job.train.whole, layout.check_products, with_gradient=one_pass
+        )
         checked, reading = check(job, layout, member, training)
         is_due = now >= stretch.begin  # Otherwise the stretch before this one made the check.
         member = select(is_due & _is_at(now, member), checked, member)
         history = jax.tree.map(lambda rows, value: with_row(rows, i - first, value), history, reading)
         if one_pass:
-            return learn(now, member, (training.error, training.gradient)), history
+            return learn(now, member, training), history
         epochs = jnp.maximum(now, stretch.begin), now + jnp.minimum(every, stretch.end - now)
         return repeat(learn, *epochs, member, fused=layout.fused_checks), history
 
@@ -79,5 +79,7 @@ def _is_at(now: jax.Array, member: Member) -> jax.Array:
 def reading_shapes(job: Job, member: Member) -> Reading:
     plain = Layout(1)
     return jax.eval_shape(
-        lambda: check(job, plain, member, survey(job, plain, member.params, job.train.whole))[1]
+        lambda: check(
+            job, plain, member, survey(job.net, member.params, job.train.whole, plain.check_products)
+        )[1]
     )

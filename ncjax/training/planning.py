@@ -48,15 +48,16 @@ def plan(
     """
     everyone, is_first = len(seeds), len(queue) == len(seeds)
     layout, width = _layout(shape, everyone, len(queue), workers, memory, tuned)
-    blocks, shared = _cut(queue, width), False
+    blocks, shared = cut(queue, width), False
     if job.shuffles and width > 1 and is_first:
         by_seed = _blocks_by_seed(layout, seeds, workers)
-        if shared := by_seed.shape[1] > min(width // 3, 7) and by_seed.size <= 1.25 * blocks.size:
+        # Sharing pays unless it makes the blocks much narrower, or leaves many places to spare.
+        if shared := by_seed.shape[1] > np.clip(width // 3, 1, 7) and by_seed.size <= 1.25 * blocks.size:
             blocks, width = by_seed, by_seed.shape[1]
 
     work = _work(shape, int(job.epochs))
     most = _blocks_to_a_call(work * width, shape.bytes * width, memory) if is_first or width == 1 else 1
-    calls = _cut(np.arange(len(blocks)), layouts.even_share(-(-everyone // width), workers, most))
+    calls = cut(np.arange(len(blocks)), layouts.even_share(-(-everyone // width), workers, most))
     regroups = width > 1 and work * everyone > _WORTH_REGROUPING and (is_first or len(blocks) > 1)
     quorum = 0.5 if shared else 0.75  # Regrouping loses a shared order, so it must gain more.
     return Plan(replace(layout, width=width), blocks[calls], shared, quorum if regroups else 0.0)
@@ -73,7 +74,7 @@ def _layout(
     if not layout.fused_updates:
         return layout, max(min(width, 2), width // 16)
     share = min(-(-left // workers), SHORTEST_LOOP)
-    narrow = layouts.choose(shape, share, memory, tuned) if width > 1 else layout
+    narrow = layouts.choose(shape, share, memory, tuned)
     return narrow, narrow.width_for(share)
 
 
@@ -98,6 +99,6 @@ def _blocks_by_seed(layout: Layout, seeds: np.ndarray, workers: int) -> np.ndarr
     return members[firsts[seed, None] + np.minimum(offsets, counts[seed, None] - 1)]
 
 
-def _cut(items: np.ndarray, size: int) -> np.ndarray:
+def cut(items: np.ndarray, size: int) -> np.ndarray:
     """Rows of `size`, the last filled with repeats of the last item."""
     return np.pad(items, (0, -len(items) % size), "edge").reshape(-1, size)

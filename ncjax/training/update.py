@@ -10,32 +10,27 @@ from ncjax.backend.jaxprs import reads_argument
 from ncjax.backend.layout import Layout
 from ncjax.backend.trees import cast_like, unwrap_keys, wrap_keys
 from ncjax.backend.xla import LANES, SHORTEST_LOOP
-from ncjax.network import incremental, passes
+from ncjax.network import incremental
 from ncjax.network.activations import SOFTMAX, STEP
 from ncjax.network.network import Params, index_ranges
 from ncjax.network.passes import Batch
 from ncjax.rules.objective import Evaluator, Objective, Trial
-from ncjax.training.batches import in_pieces, widened
+from ncjax.training.batches import widened
 from ncjax.training.job import Job, as_rule
+from ncjax.training.survey import Survey, survey
 
 Learner = tuple[Params, Any]
 """The weights, and the rule's state."""
 
 
-def update(job: Job, layout: Layout, learner: Learner, batch: Batch, size: Any, known: Any = None) -> Learner:
-    """Learn from a batch of `size` patterns. `known` is its error and gradient, if a check has found them."""
+def update(
+    job: Job, layout: Layout, learner: Learner, batch: Batch, size: Any, known: Survey | None = None
+) -> Learner:
+    """Learn from a batch of `size` patterns, which a check may have surveyed already."""
     (params, state), rule = learner, as_rule(job.rule)
-    products = layout.update_products
     objective = _objective(job, layout, batch, size)
-
-    def measure(piece: Batch) -> Any:
-        s, y = passes.forward(job.net, params, piece.x, products)
-        return passes.error(job.net, s[-1], piece, products), passes.backprop(
-            job.net, params, s, y, piece, products
-        )
-
-    found = known or in_pieces(measure, batch)
-    value, grads = jax.tree.map(lambda a: objective.scale * a, found)
+    found = known or survey(job.net, params, batch, layout.update_products, with_gradient=True)
+    value, grads = jax.tree.map(lambda a: objective.scale * a, (found.error, found.gradient))
 
     def apply(grads: Params) -> Learner:
         changes, new = rule.update(
@@ -53,10 +48,7 @@ def _objective(job: Job, layout: Layout, batch: Batch, size: Any) -> Objective:
     scale = 1 / size if job.reduction == "mean" else 1
 
     def error(params: Params) -> jax.Array:
-        def of(piece: Batch) -> jax.Array:
-            return passes.error(net, passes.forward(net, params, piece.x, products)[0][-1], piece, products)
-
-        return scale * in_pieces(of, batch)
+        return scale * survey(net, params, batch, products).error
 
     def evaluator(params: Params) -> Evaluator:
         wide = widened(batch, SHORTEST_LOOP) if batch.x.shape[1] >= LANES else batch

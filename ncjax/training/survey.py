@@ -1,0 +1,34 @@
+"""One pass of a network over some patterns, for an update or for a check."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ncjax.backend.products import Products
+from ncjax.network import passes
+from ncjax.network.network import Network, Params
+from ncjax.network.passes import Batch
+from ncjax.training.batches import in_pieces
+
+
+class Survey(NamedTuple):
+    error: jax.Array
+    largest_miss: jax.Array
+    gradient: Params | None
+
+
+def survey(
+    net: Network, params: Params, batch: Batch, products: Products, with_gradient: bool = False
+) -> Survey:
+    """The compiler drops what goes unused."""
+
+    def measure(piece: Batch) -> Survey:
+        s, y = passes.forward(net, params, piece.x, products)
+        gradient = passes.backprop(net, params, s, y, piece, products) if with_gradient else None
+        return Survey(passes.error(net, s[-1], piece, products), jnp.abs(piece.d - y[-1]).max(), gradient)
+
+    def combine(a: Survey, b: Survey) -> Survey:
+        return jax.tree.map(jnp.add, a, b)._replace(largest_miss=jnp.maximum(a.largest_miss, b.largest_miss))
+
+    return in_pieces(measure, batch, combine)
