@@ -117,9 +117,11 @@ def choose(shape: Shape, members: int, memory: int, tuned: bool, traced: bool = 
         return Layout(lanes, True, True, tiny_set)
     if anneals:
         return Layout(1, True, work <= 20_000, weights * patterns <= 20_000, incremental=True)
-    if crowd and weights <= 2000 and (batch <= 4 or tiny_set):
+    # Lanes fetch their patterns one number at a time, which limits the batch.
+    if crowd and weights <= 2000 and (batch <= np.clip(200 // sizes[0], 4, 32) or tiny_set):
         return Layout(lanes, True, True, tiny_set)
-    if batch <= 8 or (not crowd and batch * members <= 256 and work * members <= 300_000):
+    most = 20_000 if batch == patterns else 300_000
+    if batch <= 8 or (not crowd and batch * members <= 256 and work * members <= most):
         return Layout(1, True, True, weights * patterns <= 100_000)
     # XLA spreads a wide block over the cores. A sweep has its own threads, and keeps its blocks in the cache.
     footprint = units * min(batch, PIECE) + (2 * weights if batch < 32 else weights // 2)
