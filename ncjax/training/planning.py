@@ -72,7 +72,7 @@ def _layout(
     if left == everyone or left > workers * width // 2:
         return layout, width
     if not layout.fused_updates:
-        return layout, max(min(width, 2), width // 16)
+        return layout, max(min(width, 2), width // 8)
     share = min(-(-left // workers), SHORTEST_LOOP)
     narrow = layouts.choose(shape, share, memory, tuned)
     return narrow, narrow.width_for(share)
