@@ -6,7 +6,7 @@ side, and elementwise work takes it as a vector. The traced program, a user's ru
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -34,27 +34,18 @@ class Matrix:
         flat: Form | None = None,
     ) -> None:
         self.shape, self.is_turned, self.is_flat = shape, _is_turned(shape), flat is not None
-        self._plain, self._rows, self._flat = plain, rows, flat
-
-    @cached_property
-    def plain(self) -> jax.Array:
-        if self._plain:
-            return self._plain()
-        return self.rows.T if self.is_turned else self.rows
-
-    @cached_property
-    def rows(self) -> jax.Array:
+        # Not `cached_property`: on Python 3.11 all instances share its lock, and two threads would deadlock.
+        self.plain: Form = cache(plain or (lambda: self._turn(self.rows())))
+        self.rows: Form = cache(rows or self._derived_rows)
         """With the long axis last."""
-        if self._rows:
-            return self._rows()
-        if self._flat:
-            return _reshaped(self.flat, _upright(self.shape))
-        return self.plain.T if self.is_turned else self.plain
-
-    @cached_property
-    def flat(self) -> jax.Array:
+        self.flat: Form = cache(flat or (lambda: _reshaped(self.rows(), (math.prod(shape),))))
         """The rows end to end."""
-        return self._flat() if self._flat else _reshaped(self.rows, (math.prod(self.shape),))
+
+    def _derived_rows(self) -> jax.Array:
+        return _reshaped(self.flat(), _upright(self.shape)) if self.is_flat else self._turn(self.plain())
+
+    def _turn(self, array: jax.Array) -> jax.Array:
+        return array.T if self.is_turned else array
 
 
 def _is_turned(shape: tuple[int, ...]) -> bool:
@@ -78,7 +69,7 @@ def _matrix(value: Any) -> Matrix:
 
 def _pack(value: Any) -> Any:
     """A matrix as a vector, and any other array as it is."""
-    return _matrix(value).flat if isinstance(value, Matrix) or jnp.ndim(value) == 2 else value
+    return _matrix(value).flat() if isinstance(value, Matrix) or jnp.ndim(value) == 2 else value
 
 
 def _packed(array: jax.Array, shape: tuple[int, ...], plain: Form | None = None) -> Any:
@@ -87,7 +78,7 @@ def _packed(array: jax.Array, shape: tuple[int, ...], plain: Form | None = None)
 
 
 def _plain(value: Any) -> Any:
-    return value.plain if isinstance(value, Matrix) else value
+    return value.plain() if isinstance(value, Matrix) else value
 
 
 def while_loop(
@@ -126,7 +117,7 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
         return [_spread(operands[0], shapes[-1])]
     if name == "reduce_sum" and list(map(len, shapes)) == [2, 1]:
         matrix = _matrix(operands[0])
-        return [expansion.total(matrix.rows, equation.params["axes"][0] ^ matrix.is_turned)]
+        return [expansion.total(matrix.rows(), equation.params["axes"][0] ^ matrix.is_turned)]
     return [a.array for a in lanes.apply(equation, [Value(_plain(a), False) for a in operands], 0)]
 
 
@@ -141,17 +132,17 @@ def _spread(value: Any, shape: tuple[int, ...]) -> Matrix:
 
 def _elementwise(equation: JaxprEqn, operands: list[Matrix]) -> Matrix:
     def rows() -> jax.Array:
-        return jaxprs.bind(equation, *(a.rows for a in operands))[0]
+        return jaxprs.bind(equation, *(a.rows() for a in operands))[0]
 
     def flat() -> jax.Array:
-        return jaxprs.bind(equation, *(a.flat for a in operands))[0]
+        return jaxprs.bind(equation, *(a.flat() for a in operands))[0]
 
     return Matrix(operands[0].shape, rows=rows, flat=flat if all(a.is_flat for a in operands) else None)
 
 
 def _product(a: Matrix, b: Matrix, axes: tuple[int, int]) -> Any:
     shape, is_outer = (a.shape[1 - axes[0]], b.shape[1 - axes[1]]), a.shape[axes[0]] == 1
-    factors = [(m.rows, axis ^ m.is_turned) for m, axis in zip((a, b), axes)]
+    factors = [(m.rows(), axis ^ m.is_turned) for m, axis in zip((a, b), axes)]
     (left, i), (right, j) = factors[::-1] if _is_turned(shape) else factors
     result = Matrix(shape, rows=lambda: expansion.product(left, right, (i, j), 0, [False, False]))
-    return result if is_outer and max(shape) >= _SHORTEST_JOINED_ROW else _packed(result.flat, shape)
+    return result if is_outer and max(shape) >= _SHORTEST_JOINED_ROW else _packed(result.flat(), shape)
