@@ -14,6 +14,7 @@ from ncjax.backend.products import FUSED, Products
 from ncjax.backend.xla import materialized
 from ncjax.network import passes
 from ncjax.network.activations import SOFTMAX
+from ncjax.network.losses import Loss
 from ncjax.network.network import Network, Params, index_ranges, unravel
 from ncjax.network.passes import Batch
 
@@ -59,9 +60,9 @@ def attempt(
 def _at_output(
     net: Network, batch: Batch, cache: Cache, unit: jax.Array, s: jax.Array
 ) -> tuple[jax.Array, Keep]:
-    """Only this unit's error changes, unless softmax couples it to the others."""
+    """Only this unit's error changes, but softmax couples the units, and a user's loss tells them apart."""
     chosen = jnp.arange(net.sizes[-1], dtype=unit.dtype) == unit
-    if net.units[-1] is SOFTMAX:
+    if net.units[-1] is SOFTMAX or isinstance(net.loss, Loss):
         errors = passes.errors(
             net, materialized(jnp.where(chosen[:, None], s[None], cache.s[-1])), batch, FUSED
         )

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from ncjax.network.activations import SOFTMAX, Activation
 from ncjax.storage import stored
@@ -13,6 +15,8 @@ from ncjax.storage import stored
 @dataclass(frozen=True)
 class Loss:
     """An error `function(y, d)` and its `derivative(y, d)` = ∂E/∂y, both elementwise.
+
+    They get one pattern's outputs and targets, so a vector inside them weights the outputs.
 
     >>> quartic = nc.Loss(lambda y, d: (y - d) ** 4 / 4, lambda y, d: (y - d) ** 3)
     >>> net = nc.Network((2, 2, 1), loss=quartic)
@@ -36,3 +40,17 @@ def cross_entropy(output: Activation, s: jax.Array, d: jax.Array) -> jax.Array:
 def cross_entropy_delta(output: Activation, y: jax.Array, d: jax.Array) -> jax.Array:
     """−∂E/∂s, in which the unit's derivative has cancelled."""
     return d - y * d.sum(0, keepdims=True) if output is SOFTMAX else d - y
+
+
+def over_patterns(loss: Loss) -> Loss:
+    """The loss on arrays of `(outputs, patterns)`."""
+    return Loss(*(jax.vmap(partial(_per_output, f), 1, 1) for f in (loss.function, loss.derivative)))
+
+
+def _per_output(f: Callable[[jax.Array, jax.Array], jax.Array], y: jax.Array, d: jax.Array) -> jax.Array:
+    if (each := jnp.asarray(f(y, d))).size != y.size:
+        raise ValueError(
+            f"A Loss must give one value for each of a pattern's {y.size} output(s), not shape {each.shape}. "
+            f"Do not sum them, and to weight them use a vector of shape {y.shape}."
+        )
+    return each.reshape(y.shape)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from ncjax.backend.products import Products
 from ncjax.network.activations import LINEAR, SOFTMAX, Activation
-from ncjax.network.losses import SQUARED, Loss, cross_entropy, cross_entropy_delta
+from ncjax.network.losses import SQUARED, Loss, cross_entropy, cross_entropy_delta, over_patterns
 from ncjax.network.network import Layer, Network, Params
 
 
@@ -86,4 +86,4 @@ def backprop(net: Network, params: Params, s: list, y: list, batch: Batch, produ
 
 
 def _loss(net: Network) -> Loss:
-    return net.loss if isinstance(net.loss, Loss) else SQUARED
+    return over_patterns(net.loss) if isinstance(net.loss, Loss) else SQUARED
