@@ -3,20 +3,32 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ncjax.backend.jaxprs import is_traced
 from ncjax.data.dataset import Data, Dataset, Scaling, as_dataset
 
+Table = np.ndarray | jax.Array
+_SINGLE, _DOUBLE = 8 * 2.0**-23, 64 * 2.0**-52
+"""The relative range that a few roundings leave in a constant column, in float32 and in float64."""
 
-def standardize(train: Data, *others: Data, targets: bool = False) -> Any:
+
+def standardize(train: Data, *others: Data, targets: bool | None = None) -> Any:
     """Give each column of `train` mean 0 and standard deviation 1, and scale `others` by the same numbers.
 
-    Returns a tuple of datasets, or one for one. A constant column is only centred. With `targets=True`
-    numeric targets are scaled too, and a `Model` predicts in their own units.
+    Returns a tuple of datasets, or one for one. A column that is constant, apart from rounding, is only
+    centred. Numeric targets are scaled in the columns that reach beyond ±1: with `targets=True` in all, and
+    with `targets=False` in none. A `Model` predicts in their own units.
 
     >>> nc.standardize(([[1e9], [1e9 + 2]], [0, 1])).x.tolist()
     [[-1.0], [1.0]]
     """
     first = as_dataset(train, "train")
     sets = [first, *(as_dataset(other, f"set {i + 2}") for i, other in enumerate(others))]
+    if not isinstance(targets, bool | np.bool_ | None):
+        raise TypeError(f"targets must be True, False or None, not {targets!r}.")
     if targets and first.d is None:
         raise ValueError("targets=True scales numeric targets, but this data has labels: leave it out.")
     for i, other in enumerate(sets[1:]):
@@ -25,7 +37,7 @@ def standardize(train: Data, *others: Data, targets: bool = False) -> Any:
             raise ValueError(
                 f"Set {i + 2} has {_widths(other)} input and target columns, but the first {_widths(first)}."
             )
-    x_scaling, d_scaling = _fit(first.x), _fit(first.d) if targets else None
+    x_scaling, d_scaling = _fit(first.x, first.schema.x_scaling), _fit_targets(first, targets)
     schema = replace(
         first.schema,
         x_scaling=_compose(first.schema.x_scaling, x_scaling),
@@ -42,10 +54,35 @@ def _widths(data: Dataset) -> tuple[int, int]:
     return data.x.shape[1], 1 if data.d is None else data.d.shape[1]
 
 
-def _fit(table: Any) -> Scaling:
+def _fit_targets(data: Dataset, targets: bool | None) -> Scaling | None:
+    if data.d is None or (targets is not None and not targets):
+        return None
+    chosen = (abs(data.d).max(0) > 1) | bool(targets)
+    if not is_traced(chosen) and not chosen.any():
+        return None
+    fitted = _fit(data.d, data.schema.d_scaling)
+    return Scaling(_where(chosen, fitted.mean, 0), _where(chosen, fitted.spread, 1))
+
+
+def _fit(table: Table, earlier: Scaling | None) -> Scaling:
+    table = table if is_traced(table) else np.asarray(table, np.float64)
     shifted = table - table[:1]  # Exactly zero in a constant column, where a rounded mean would leave noise.
-    spread = shifted.std(0)
-    return Scaling(table[0] + shifted.mean(0), spread + (spread == 0).astype(spread.dtype))
+    spread, constant = shifted.std(0), _is_constant(earlier.undo(table) if earlier else table)
+    # Rounding is never magnified. In huge numbers it can pass 1, and then shrinks like any other spread.
+    return Scaling(table[0] + shifted.mean(0), _where((constant & (spread < 1)) | (spread == 0), 1, spread))
+
+
+def _is_constant(raw: Table) -> Table:
+    """Whether each column varies by rounding alone, in single precision if that holds all its values."""
+    with np.errstate(over="ignore"):
+        is_single = (raw.astype(np.float32).astype(raw.dtype) == raw).all(0)
+    return raw.max(0) - raw.min(0) <= _where(is_single, _SINGLE, _DOUBLE) * abs(raw).max(0)
+
+
+def _where(*arguments: Table | float) -> Table:
+    """NumPy's where possible, since JAX's would narrow to float32."""
+    xp: Any = jnp if is_traced(arguments) else np
+    return xp.where(*arguments)
 
 
 def _compose(first: Scaling | None, then: Scaling | None) -> Scaling | None:
