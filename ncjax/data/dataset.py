@@ -26,6 +26,24 @@ class Scaling(NamedTuple):
         return scaled * self.spread[None] + self.mean[None]
 
 
+class Scaled(np.ndarray):
+    """Standardized inputs. NumPy hands the type on to slices and copies, so a `Model` knows them from raw."""
+
+    __array_priority__ = 1  # And to concatenations.
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(Scaled)
+
+
+def is_scaled(x: Any) -> bool:
+    """Whether `x` is a scaled set's inputs, a view or a list of their rows, or a new set made of them."""
+    if isinstance(x, Dataset):
+        return not x.schema.x_scaling and is_scaled(x.x)
+    if isinstance(x, list | tuple):
+        return any(map(is_scaled, x))
+    return isinstance(x, Scaled) or (isinstance(x, np.ndarray) and is_scaled(x.base))
+
+
 @stored
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -82,6 +100,10 @@ class Dataset:
     codes: Any
     schema: Schema
 
+    def __post_init__(self) -> None:
+        if isinstance(self.x, np.ndarray) and self.schema.x_scaling:
+            object.__setattr__(self, "x", self.x.view(Scaled))
+
     @property
     def classes(self) -> tuple[Any, ...] | None:
         """The class labels, in the order of the network's outputs."""
@@ -124,14 +146,15 @@ def dataset(x: Any, d: Any = None, *, labels: Any = None, classes: Any = None) -
     """Patterns with numeric targets `d`, or with class `labels` of any kind.
 
     Each argument may be an array, a list, or a pandas or polars frame; rows are matched by position.
-    `classes` fixes the classes and their order, which otherwise are the sorted labels.
+    `classes` fixes the classes and their order, which otherwise are the sorted labels. Labels that are empty,
+    or differ only in case or surrounding spaces, are refused unless it lists them.
 
     >>> nc.dataset([[0, 1], [1, 1], [2, 0]], labels=["no", "yes", "no"])
     Dataset(3 patterns, 2 input(s), 2 classes)
     """
     if (d is None) == (labels is None) or (classes is not None and labels is None):
         raise TypeError("Give either numeric targets, nc.dataset(x, d), or nc.dataset(x, labels=y).")
-    columns, x = tables.column_names(x), tables.inputs(x)
+    columns, x = tables.column_names(x), tables.inputs(x).view(Scaled) if is_scaled(x) else tables.inputs(x)
     if labels is None:
         d = jnp.asarray(d) if is_traced(d) else tables.numeric(d, "d")
         if d.ndim not in (1, 2) or 0 in d.shape[1:]:

@@ -1,7 +1,10 @@
 """Arrays, lists and frames as checked float64 matrices and label codes."""
 
 import numbers
-from collections.abc import Sequence
+import reprlib
+import unicodedata
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,24 +13,57 @@ import numpy as np
 
 from ncjax.backend.jaxprs import is_traced
 
-
-def column_names(table: Any) -> tuple[Any, ...] | None:
-    """The names in a pandas or polars frame."""
-    if not hasattr(table, "columns"):
-        return None
-    names = tuple(map(_plain, table.columns))
-    if repeated := [name for name in set(names) if names.count(name) > 1]:
-        raise ValueError(f"There are several columns named {repeated[0]!r}: rename or drop all but one.")
-    return names
+Names = tuple[Hashable, ...]
 
 
-def numeric(table: Any, name: str) -> Any:
-    """`table` as a finite float64 array. A traced one goes unchecked."""
+def column_names(table: Any) -> Names | None:
+    """The names in a pandas or polars frame, or in the first of a list of named rows."""
+    if hasattr(table, "columns"):
+        return tuple(map(_plain, table.columns))
+    if isinstance(table, list | tuple) and table and is_named_row(table[0]):
+        return tuple(map(_plain, _by_name(table[0]).keys()))
+    return None
+
+
+def is_named_row(row: Any) -> bool:
+    """Whether it is like a pandas Series, a dict or a named tuple."""
+    return hasattr(row, "_asdict") or (hasattr(row, "keys") and not hasattr(type(row), "columns"))
+
+
+def _by_name(row: Any) -> Any:
+    return row._asdict() if hasattr(row, "_asdict") else row if is_named_row(row) else {}
+
+
+def require_columns(given: Names, wanted: Names, name: str) -> None:
+    counts = Counter(given)
+    if missing := [column for column in wanted if not counts[column]]:
+        raise ValueError(
+            f"{name} lacks the column(s) {missing}: it has {reprlib.repr(list(given))}. Add or rename them."
+        )
+    if repeated := [column for column in wanted if counts[column] > 1]:
+        raise ValueError(f"{name} has several columns named {repeated[0]!r}: rename or drop all but one.")
+
+
+def _columns(table: Any, names: Names, name: str) -> list[Any]:
+    """One at a time: a frame's columns have types of their own, and a list of boolean names is a mask."""
+    if hasattr(table, "columns"):
+        require_columns(tuple(table.columns), names, name)
+        return [table[column] for column in names]
+    rows = list(map(_by_name, table))
+    for i, row in enumerate(rows):
+        require_columns(tuple(row.keys()), names, f"Row {i} of {name}")
+    return [[row[column] for row in rows] for column in names]
+
+
+def numeric(table: Any, name: str, wanted: Names | None = None) -> Any:
+    """`table`, or by name its `wanted` columns, as a finite float64 array. A traced one goes unchecked."""
     if isinstance(table, jax.core.Tracer):
         return table
     names = column_names(table)
-    if names:  # One at a time, since a frame's columns have types of their own.
-        cells = np.stack([_floats(_cells(table[c], name), name, f", column {c!r}") for c in names], axis=1)
+    if names:
+        names = wanted or names
+        columns = zip(names, _columns(table, names, name))
+        cells = np.stack([_floats(_cells(a, name), name, f", column {c!r}") for c, a in columns], axis=1)
     else:
         cells = _floats(_cells(table, name), name, "")
     if not np.isfinite(cells).all():
@@ -37,8 +73,8 @@ def numeric(table: Any, name: str) -> Any:
     return cells
 
 
-def inputs(table: Any, name: str = "x") -> Any:
-    x = jnp.asarray(table) if is_traced(table) else numeric(table, name)
+def inputs(table: Any, name: str = "x", wanted: Names | None = None) -> Any:
+    x = jnp.asarray(table) if is_traced(table) else numeric(table, name, wanted)
     if x.size == 0:
         raise ValueError(f"{name} is empty (shape {x.shape}): it needs at least one row and one column.")
     if x.ndim != 2:
@@ -102,6 +138,24 @@ def _rank(label: Any) -> tuple[bool, Any]:
     return not is_number, label if is_number else str(label)
 
 
+def _require_one_spelling(labels: list[Any]) -> None:
+    """Refuse text that would make a class of a blank cell, or two classes of one word."""
+    spellings: dict[str, str | bytes] = {}
+    for label in (label for label in dict.fromkeys(labels) if isinstance(label, str | bytes)):
+        text = label if isinstance(label, str) else label.decode(errors="surrogateescape")
+        if not (word := unicodedata.normalize("NFC", text).strip().casefold()):
+            raise ValueError(
+                f"labels has the empty label {label!r} in row {labels.index(label)}: fill it in, or drop the "
+                "row. If it is a class, list it in classes=."
+            )
+        if (first := spellings.setdefault(word, label)) != label:
+            raise ValueError(
+                f"The labels {first!r} in row {labels.index(first)} and {label!r} in row "
+                f"{labels.index(label)} differ only in case, surrounding spaces or the encoding of accents: "
+                "spell them alike. If they are two classes, list both in classes=."
+            )
+
+
 def label_codes(labels: Any, classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
     """Each label's place among the classes, which by default are the sorted labels."""
     cells = _cells(labels, "labels")
@@ -115,6 +169,7 @@ def label_codes(labels: Any, classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]
         row = next(i for i, value in enumerate(values) if _is_missing(value))
         raise ValueError(f"labels has a missing value in row {row}: fill it in, or drop the row.")
     if classes is None:
+        _require_one_spelling(values)
         classes = sorted(distinct, key=_rank)
     classes = tuple(map(_plain, classes if isinstance(classes, list | tuple) else _cells(classes, "classes")))
     code = {label: i for i, label in enumerate(classes)}
@@ -122,5 +177,8 @@ def label_codes(labels: Any, classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]
         raise ValueError(f"classes names a class twice: {classes}.")
     if unknown := [label for label in distinct if label not in code]:
         row = values.index(unknown[0])
-        raise ValueError(f"The label {unknown[0]!r} in row {row} is not among classes={classes}: add it.")
+        raise ValueError(
+            f"The label {unknown[0]!r} in row {row} is not among the classes {classes}. "
+            "Correct it, drop the row, or train with classes= that list it."
+        )
     return np.array([code[value] for value in values], np.int32), classes

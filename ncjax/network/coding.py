@@ -9,7 +9,7 @@ import numpy as np
 from ncjax.backend.jaxprs import is_traced
 from ncjax.data.dataset import Dataset
 from ncjax.data.tables import locate
-from ncjax.network.activations import SOFTMAX, STEP
+from ncjax.network.activations import SOFTMAX, STEP, Activation
 from ncjax.network.network import Network
 
 _SATURATED = 5.0
@@ -38,6 +38,9 @@ def inputs(net: Network, x: Any, dtype: Any, name: str) -> Any:
             f"{name} has {x.shape[1]} input column(s), but the network has {net.sizes[0]} input(s). "
             "One row is one pattern, and the first of the network's sizes is the number of columns."
         )
+    for unit in (net.activation, net.output):
+        if isinstance(unit, Activation):
+            unit.require_elementwise()
     return _narrowed(x, dtype, name)
 
 
@@ -67,6 +70,22 @@ def class_of(net: Network, y: Any) -> Any:
     return y.argmax(1).astype(np.int32)
 
 
+def require_class_targets(net: Network, d: Any) -> None:
+    """Refuse numeric targets that are not one value for "off" and one for "on", or softmax's shares."""
+    if is_traced(d):
+        return
+    d, (off, on) = np.asarray(d), net.units[-1].off_and_on
+    is_on = d > (off + on) / 2
+    two_levels = all(len(np.unique(d[side])) <= 1 for side in (is_on, ~is_on))
+    one_class = d.shape[1] == 1 or (is_on.sum(1) == 1).all()
+    shares = net.units[-1] is SOFTMAX and np.allclose(d.sum(1), 1, atol=1e-3)
+    if not (off <= d.min() and d.max() <= on and (shares or (two_levels and one_class))):
+        raise ValueError(
+            f"accuracy is for classes, but these targets do not mark one class for each pattern with {off} "
+            f"and {on}. For a regression use nc.error or model.score; for labels, nc.dataset(x, labels=y)."
+        )
+
+
 def require_reachable(net: Network, d: Any, name: str) -> None:
     if is_traced(d):
         return
@@ -75,7 +94,8 @@ def require_reachable(net: Network, d: Any, name: str) -> None:
         place = np.argwhere((d < low) | (d > high))[0]
         raise ValueError(
             f"{name} has the target {d[*place]:g} in {locate(place)}, but {net.output} outputs only reach "
-            f"{low} to {high}. Use output='linear', or nc.dataset(x, labels=y) if these are class labels."
+            f"{low} to {high}. Use output='linear', or nc.dataset(x, labels=y) if these are class labels. "
+            "If nc.standardize scaled them, give it targets=False."
         )
     if net.units[-1] is SOFTMAX and (rows := np.flatnonzero(abs(d.sum(1) - 1) > 1e-3)).size:
         raise ValueError(

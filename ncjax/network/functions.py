@@ -34,8 +34,13 @@ def error(net: Network, params: Params, data: Data) -> jax.Array:
 
 
 def accuracy(net: Network, params: Params, data: Data) -> jax.Array:
-    """The share of patterns put in the right class: by the largest output, or by the midpoint for one."""
-    params, batch = _checked(net, params, data)
+    """The share of patterns put in the right class: by the largest output, or by the midpoint for one.
+
+    Classes go by their place in `data.classes`, since weights know no labels; `Model.score` goes by label.
+    """
+    params, batch = _checked(net, params, data := as_dataset(data))
+    if data.classes is None:
+        coding.require_class_targets(net, data.d)
     y = passes.forward(net, params, batch.x, PLAIN)[1][-1].T
     right = (coding.class_of(net, y) == coding.class_of(net, batch.d.T)) & ~jnp.isnan(y).any(1)
     return right.sum().astype(y.dtype) / len(y)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ncjax.data import tables
-from ncjax.data.dataset import Data, Dataset, Schema, as_dataset, label_array
+from ncjax.data.dataset import Data, Dataset, Schema, as_dataset, is_scaled, label_array
 from ncjax.network import coding
 from ncjax.network.functions import forward
 from ncjax.network.network import Network, Params, as_params
@@ -65,15 +65,39 @@ class Model:
         return np.mean([np.asarray(forward(net, params, x)) for net, params in self._members], axis=0)
 
     def predict(self, x: Any) -> np.ndarray:
-        """A label or the targets for each row of raw inputs. A frame's columns are matched by name.
+        """A label or the targets for each row of raw inputs, or of a `Dataset`.
 
-        For a standardized `Dataset`, pass the set itself: its `.x` is not raw.
+        Columns are matched by name in a frame, and in rows that are Series, dicts or named tuples.
         """
         y = self.outputs(x)
         if self.classes is not None:
             return label_array(self.classes)[coding.class_of(self._members[0][0], y)]
         y = self.train.d_scaling.undo(y) if self.train.d_scaling else y
         return y[:, 0] if self.train.flat_targets else y
+
+    def score(self, data: Dataset) -> float:
+        """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them."""
+        if not isinstance(data, Dataset) or not len(data):
+            raise TypeError("data must be a Dataset with patterns: nc.dataset(x, d), or with labels=.")
+        if data.classes and not self.classes:
+            raise ValueError("data has labels, but the model has numeric targets: use nc.dataset(x, d).")
+        if self.classes and not data.classes:
+            raise ValueError("data has numeric targets, but the model has classes: use labels=.")
+        return self._explained(data) if data.labels is None else self._accuracy(data, data.labels)
+
+    def _accuracy(self, data: Dataset, labels: np.ndarray) -> float:
+        codes, _ = tables.label_codes(labels, self.classes)
+        return float(np.mean(coding.class_of(self._members[0][0], self.outputs(data)) == codes))
+
+    def _explained(self, data: Dataset) -> float:
+        """R² = 1 − Σ (d − y)² / Σ (d − mean d)²"""
+        d = data.schema.d_scaling.undo(data.d) if data.schema.d_scaling else data.d
+        y = self.predict(data).reshape(len(d), -1)
+        if y.shape != d.shape:
+            raise ValueError(f"data has {d.shape[1]} target column(s), but the model has {y.shape[1]}.")
+        if not np.ptp(d, 0).all():
+            raise ValueError("R² needs targets that vary, and a column of data's is constant: use more rows.")
+        return float(np.mean(1 - ((d - y) ** 2).mean(0) / d.var(0)))
 
     @property
     def _members(self) -> list[tuple[Any, Any]]:
@@ -82,24 +106,30 @@ class Model:
     def raw_inputs(self, x: Any) -> np.ndarray:
         """`x` as a checked matrix in the training set's column order, with a `Dataset`'s scaling undone."""
         wanted = self.train.columns
+        if self.train.x_scaling and is_scaled(x):
+            raise ValueError(
+                "x comes from a standardized Dataset's .x, and the model would scale it twice. Pass raw "
+                "inputs, or the Dataset itself: model.predict(test), or model.predict(test[:5])."
+            )
         if isinstance(x, Dataset):
-            raw = x.schema.x_scaling.undo(x.x) if x.schema.x_scaling else x.x
-            x = raw[:, [x.columns.index(c) for c in self._find(x.columns)]] if wanted and x.columns else raw
-        elif wanted and hasattr(x, "columns"):
-            x = x[self._find(list(x.columns))]
-        return coding.inputs(self._members[0][0], tables.inputs(x), np.float64, "x")
-
-    def _find(self, given: Any) -> list[Any]:
-        wanted = list(self.train.columns or ())
-        if missing := [name for name in wanted if name not in given]:
-            raise ValueError(f"x lacks the column(s) {missing}, which the model was trained on.")
-        return wanted
+            given, x = x.columns, x.schema.x_scaling.undo(x.x) if x.schema.x_scaling else x.x
+            if wanted and given:
+                tables.require_columns(given, wanted, "x")
+                x = x[:, [given.index(column) for column in wanted]]
+        elif wanted and _is_one_row(x, wanted):
+            x = [x]
+        return coding.inputs(self._members[0][0], tables.inputs(x, "x", wanted), np.float64, "x")
 
     def __repr__(self) -> str:
         shapes = ", ".join(dict.fromkeys("-".join(map(str, net.sizes)) for net, _ in self._members))
         what = f"ensemble of {len(self.net)}: {shapes}" if isinstance(self.net, list) else shapes
         answers = f"classes {list(self.classes)}" if self.classes else "numeric targets"
         return f"Model({what}, {answers}{', standardizes its inputs' if self.train.x_scaling else ''})"
+
+
+def _is_one_row(x: Any, columns: tables.Names) -> bool:
+    """A Series is a column, not a row, if the only input is named by a number that its index may hold."""
+    return tables.is_named_row(x) and (len(columns) > 1 or isinstance(columns[0], str) or len(x) == 1)
 
 
 def _is_layer(entry: Any) -> bool:
