@@ -1,17 +1,8 @@
-"""One versioned `.npz` file for any nesting of arrays, containers and ncjax's own types, without pickle.
-
-`docs/file-format.md` describes the format.
-"""
+"""A tree of values as the manifest's JSON nodes, with its arrays set aside; and the way back."""
 
 import dataclasses
-import glob
-import json
-import os
-import secrets
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -20,9 +11,9 @@ import numpy as np
 
 from ncjax.backend.trees import is_key
 
-VERSION = 1
 T = TypeVar("T", bound=type)
-PathLike = str | os.PathLike[str]
+Node = dict[str, Any] | bool | int | float | str | None
+Arrays = dict[str, np.ndarray]
 
 _TYPES: dict[str, type] = {}
 
@@ -33,73 +24,23 @@ def stored(cls: T) -> T:
     return cls
 
 
-def save(path: PathLike, tree: Any) -> None:
-    """Write `tree` to exactly `path`. If the write fails, any earlier file there stays whole.
-
-    >>> nc.save("rates.npz", {"eta": np.array([0.1, 0.3]), "note": "wine"})
-    >>> nc.load("rates.npz")["note"]
-    'wine'
-    """
-    arrays: dict[str, Any] = {}
-    manifest = {"format": "ncjax", "version": VERSION, "tree": _encode(tree, arrays)}
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: make the folder {path.parent} first.")
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(partial, "wb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partial_saves(path: Path) -> None:
-    """Delete what a process that was killed while saving to `path` left beside it."""
-    path = path.resolve()
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
-        partial.unlink(missing_ok=True)
-
-
-def load(path: PathLike, like: Any = None) -> Any:
-    """Read what `save` wrote. Arrays come back as NumPy's.
-
-    Functions are not stored, and other libraries' named tuples come back as plain tuples. `like`, an object
-    of the same form as the saved one, supplies both.
-    """
-    with open(path, "rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-            manifest = json.loads(arrays["manifest"].tobytes())
-            version = {"ncjax": manifest["version"]}[manifest["format"]]
-        except (zipfile.BadZipFile, AttributeError, EOFError, KeyError, OSError, TypeError, ValueError) as e:
-            raise ValueError(f"{path} is truncated, damaged or not a file that nc.save wrote.") from e
-    if version > VERSION:
-        raise ValueError(f"{path} has the newer format version {version}, not {VERSION}: upgrade ncjax.")
-    return _decode(manifest["tree"], arrays, like)
-
-
 def _fields(value: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value._asdict()
 
 
-def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+def encode(value: Any, arrays: Arrays) -> Node:
     def each(values: Any) -> list[Any]:
-        return [_encode(item, arrays) for item in values]
+        return [encode(item, arrays) for item in values]
 
     name = type(value).__name__
     if _TYPES.get(name) is type(value):
         if isinstance(value, int):
             return {"enum": name, "value": int(value)}
-        return {"type": name, "fields": {k: _encode(v, arrays) for k, v in _fields(value).items()}}
+        return {"type": name, "fields": {k: encode(v, arrays) for k, v in _fields(value).items()}}
     if is_key(value):
-        return {"key": _encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
+        return {"key": encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
     if isinstance(value, np.ndarray) and value.dtype == object:
         return {"objects": each(value.flat), "shape": value.shape}
     if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.dtype.hasobject:
@@ -123,30 +64,30 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     raise TypeError(f"Cannot save a {name}: convert it to arrays, numbers, strings, dicts, lists or tuples.")
 
 
-def _decode(node: Any, arrays: dict[str, Any], like: Any) -> Any:
+def decode(node: Node, arrays: Arrays, like: Any) -> Any:
     def each(nodes: list[Any], likes: Any) -> list[Any]:
         if like is not None and len(likes) != len(nodes):
             raise ValueError(f"`like` has {len(likes)} entries where the file has {len(nodes)}.")
-        return [_decode(n, arrays, None if like is None else likes[i]) for i, n in enumerate(nodes)]
+        return [decode(n, arrays, None if like is None else likes[i]) for i, n in enumerate(nodes)]
 
     match node:
         case {"array": entry} | {"scalar": entry}:
             array = arrays[entry].view(jnp.dtype(node["dtype"])) if "dtype" in node else arrays[entry]
             return array if "array" in node else array[()]
         case {"key": bits, "impl": impl}:
-            return jax.random.wrap_key_data(_decode(bits, arrays, None), impl=impl)
+            return jax.random.wrap_key_data(decode(bits, arrays, None), impl=impl)
         case {"objects": items, "shape": shape}:
             return np.fromiter(each(items, getattr(like, "flat", ())), object).reshape(shape)
         case {"enum": name, "value": value}:
             return _TYPES[name](value)
         case {"type": name, "fields": fields}:
-            return _TYPES[name](**{k: _decode(v, arrays, getattr(like, k, None)) for k, v in fields.items()})
+            return _TYPES[name](**{k: decode(v, arrays, getattr(like, k, None)) for k, v in fields.items()})
         case {"bytes": digits}:
             return bytes.fromhex(digits)
         case {"dict": pairs, "ordered": ordered}:
             likes = like if isinstance(like, dict) else {}
-            keys = [_decode(key, arrays, None) for key, _ in pairs]
-            values = [_decode(item, arrays, likes.get(key)) for key, (_, item) in zip(keys, pairs)]
+            keys = [decode(key, arrays, None) for key, _ in pairs]
+            values = [decode(item, arrays, likes.get(key)) for key, (_, item) in zip(keys, pairs)]
             return (OrderedDict if ordered else dict)(zip(keys, values))
         case {"list": items} | {"tuple": items}:
             values = each(items, like if isinstance(like, list | tuple) else ())
@@ -159,4 +100,6 @@ def _decode(node: Any, arrays: dict[str, Any], like: Any) -> Any:
             if not callable(like):
                 raise ValueError(f"The file needs the function {name!r}: pass like=, an object that has it.")
             return like
+        case dict() | list():
+            raise LookupError(f"Unknown node {node}.")
     return node
