@@ -27,7 +27,7 @@ def main() -> None:
         print(
             "Best setting:", ", ".join(f"{name} = {value:.3g}" for name, value in result.best_setting.items())
         )
-        print(f"Test accuracy of the best network: {nc.accuracy(net, result[result.best].params, test):.1%}")
+        print(f"Test accuracy of the best network: {result[result.best].model().score(test):.1%}")
         print(f"Time: {time.perf_counter() - begun:.1f} s, compilation included")
         return result
 

@@ -1,3 +1,4 @@
+import datetime
 import errno
 import json
 import os
@@ -102,6 +103,75 @@ def test_a_file_of_version_1_opens_whole():
     )
 
 
+def test_a_run_and_a_model_of_version_1_predict():
+    old = nc.load(ROOT / "tests" / "version1.npz")
+    assert_identical(old["sweep"][3].model().outputs(XOR[0]), old["sweep"].model(3).outputs(XOR[0]))
+    assert_close(old["model"].raw_inputs(old["data"]), XOR[0])
+    with pytest.raises(ValueError, match=r"old file.*nc\.Model\(net, run\.params, train\)"):
+        old["runs"][0].model()
+
+
+DAYS = [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 2, 3)]
+STAMPS = 1.7e12 + np.array([[0.0, 1], [1, 2], [2, 4], [3, 3]])
+
+
+def news_of_version_2():
+    """`version2.npz` holds this, as format version 2 wrote it."""
+    data = nc.standardize(nc.dataset(STAMPS, labels=DAYS * 2))
+    net = nc.Network((2, 1), loss=nc.Loss(lambda y, d: (y - d) ** 2, lambda y, d: 2 * (y - d)))
+    starts = [(nc.Layer(np.float32([[w, 0]]), np.float32([0])),) for w in (1, -1)]
+    result = nc.sweep(KEY, net, nc.delta_rule(0), {"params": starts}, data, epochs=1)
+    return {"run": result[0], "top": result.top(2)[::-1], "narrow": jnp.array([1.5], "float8_e5m2")}
+
+
+def test_a_file_of_version_2_opens_whole():
+    old = nc.load(ROOT / "tests" / "version2.npz")
+    assert old["run"].status is nc.Status.STALLED is nc.Status(5)
+    assert old["run"].model().predict(STAMPS).tolist() == [DAYS[0], DAYS[0], DAYS[1], DAYS[1]]
+    assert old["top"].to_frame()["params"].tolist() == [1, 0]
+    assert (old["narrow"].dtype, old["narrow"].tolist()) == (jnp.float8_e5m2, [1.5])
+
+
+def test_version_2_is_what_save_writes(tmp_path):
+    nc.save(tmp_path / "new", news_of_version_2())
+    with np.load(tmp_path / "new") as new, np.load(ROOT / "tests" / "version2.npz") as pinned:
+        assert json.loads(new["manifest"].tobytes()) == json.loads(pinned["manifest"].tobytes())
+
+
+@pytest.mark.parametrize("name", ["float8_e5m2", "float8_e4m3fn", "float4_e2m1fn", "int4"])
+def test_every_narrow_type_comes_back(tmp_path, name):
+    array = np.arange(6).reshape(2, 3).astype(jnp.dtype(name)).T
+    assert repr(again([array, array[1, 0]], tmp_path)) == repr([array, array[1, 0]])
+
+
+def test_an_array_that_would_not_come_back_is_refused_and_a_wide_one_is_not(tmp_path):
+    for array in (np.ma.masked_equal([1, 2], 2), np.zeros(2, [("a", jnp.float8_e5m2)])):
+        with pytest.raises(TypeError, match="Cannot save"):
+            nc.save(tmp_path / "file", array)
+    wide = np.ones(2, [(f"column {i}", "f4") for i in range(600)])
+    assert_identical(again(wide, tmp_path), wide)
+
+
+def test_a_run_loads_without_its_function_or_labels_and_raises_only_when_they_are_needed(tmp_path):
+    sine = nc.Network((2, 1), output=nc.Activation(jnp.sin, lambda s, y: jnp.cos(s)))
+    bands = nc.dataset(XOR[0], labels=pd.cut([1, 2, 2, 1], [0, 1, 2]))
+    for net, data, lacking in [(sine, XOR, "'sin'"), (NET, bands, r"\(0, 1\]")]:
+        run = nc.train(KEY, net, nc.rprop(), data, epochs=2)
+        bare = again(again(run, tmp_path), tmp_path)
+        assert nc.train(KEY, net, nc.rprop(), data, epochs=3, resume=bare).epochs == 3
+        with pytest.raises(ValueError, match=f"{lacking}.*like="):
+            bare.model().predict(XOR[0])
+        whole = nc.load(tmp_path / "file", like=run)
+        assert whole.model().predict(XOR[0]).tolist() == run.model().predict(XOR[0]).tolist()
+
+
+def test_functions_among_the_settings_group_as_they_did_without_like(tmp_path):
+    result = nc.sweep(
+        KEY, NET, nc.momentum, nc.grid(eta=[lambda t: 1.0, lambda t: 2.0], seed=[0, 1]), XOR, epochs=2
+    )
+    assert repr(again(result, tmp_path)) == repr(result)
+
+
 def test_ncjaxs_own_types_load_without_like(tmp_path):
     saved = everything()
     loaded = again(saved, tmp_path)
@@ -131,8 +201,8 @@ def test_a_truncated_damaged_foreign_or_newer_file_gets_a_clear_error(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="truncated, damaged or not"):
             nc.load(path)
-    np.savez(path, manifest=np.frombuffer(json.dumps({"format": "ncjax", "version": 2}).encode(), np.uint8))
-    with pytest.raises(ValueError, match=r"newer format version 2.*upgrade"):
+    np.savez(path, manifest=np.frombuffer(json.dumps({"format": "ncjax", "version": 3}).encode(), np.uint8))
+    with pytest.raises(ValueError, match=r"newer format version 3.*upgrade"):
         nc.load(path)
 
 

@@ -14,16 +14,34 @@ from ncjax.storage import stored
 
 @stored
 class Scaling(NamedTuple):
-    """Scaled values are `(raw − mean) / spread`, column by column."""
+    """Scaled values are `(raw − mean − rest) / spread`, column by column.
+
+    JAX narrows what passes through `jit` to float32, which would cost a timestamp its last digits. So `mean`
+    has only the digits that survive, and `rest` the others.
+    """
 
     mean: Any
     spread: Any
+    rest: Any
+
+    @classmethod
+    def of(cls, mean: Any, spread: Any) -> "Scaling":
+        if is_traced(mean):
+            return cls(mean, spread, jnp.zeros_like(mean))
+        fraction, exponent = np.frexp(mean)
+        leading = np.ldexp(fraction.astype(np.float32).astype(mean.dtype), exponent)
+        return cls(leading, spread, mean - leading)
+
+    @classmethod
+    def restored(cls, mean: Any, spread: Any, rest: Any = None) -> "Scaling":
+        """Format version 1 has the whole mean, and no `rest`."""
+        return cls.of(mean, spread) if rest is None else cls(mean, spread, rest)
 
     def apply(self, raw: Any) -> Any:
-        return (raw - self.mean[None]) / self.spread[None]
+        return (raw - self.mean[None] - self.rest[None]) / self.spread[None]
 
     def undo(self, scaled: Any) -> Any:
-        return scaled * self.spread[None] + self.mean[None]
+        return scaled * self.spread[None] + self.rest[None] + self.mean[None]
 
 
 class Scaled(np.ndarray):

@@ -57,11 +57,11 @@ def _widths(data: Dataset) -> tuple[int, int]:
 def _fit_targets(data: Dataset, targets: bool | None) -> Scaling | None:
     if data.d is None or (targets is not None and not targets):
         return None
-    chosen = (abs(data.d).max(0) > 1) | bool(targets)
+    chosen = (_size(data.d) > 1) | bool(targets)
     if not is_traced(chosen) and not chosen.any():
         return None
     fitted = _fit(data.d, data.schema.d_scaling)
-    return Scaling(_where(chosen, fitted.mean, 0), _where(chosen, fitted.spread, 1))
+    return Scaling.of(_where(chosen, fitted.mean + fitted.rest, 0), _where(chosen, fitted.spread, 1))
 
 
 def _fit(table: Table, earlier: Scaling | None) -> Scaling:
@@ -69,14 +69,20 @@ def _fit(table: Table, earlier: Scaling | None) -> Scaling:
     shifted = table - table[:1]  # Exactly zero in a constant column, where a rounded mean would leave noise.
     spread, constant = shifted.std(0), _is_constant(earlier.undo(table) if earlier else table)
     # Rounding is never magnified. In huge numbers it can pass 1, and then shrinks like any other spread.
-    return Scaling(table[0] + shifted.mean(0), _where((constant & (spread < 1)) | (spread == 0), 1, spread))
+    return Scaling.of(
+        table[0] + shifted.mean(0), _where((constant & (spread < 1)) | (spread == 0), 1, spread)
+    )
 
 
 def _is_constant(raw: Table) -> Table:
     """Whether each column varies by rounding alone, in single precision if that holds all its values."""
     with np.errstate(over="ignore"):
         is_single = (raw.astype(np.float32).astype(raw.dtype) == raw).all(0)
-    return raw.max(0) - raw.min(0) <= _where(is_single, _SINGLE, _DOUBLE) * abs(raw).max(0)
+    return raw.max(0) - raw.min(0) <= _where(is_single, _SINGLE, _DOUBLE) * _size(raw)
+
+
+def _size(table: Any) -> Table:
+    return abs(table).max(0)
 
 
 def _where(*arguments: Table | float) -> Table:
@@ -88,4 +94,5 @@ def _where(*arguments: Table | float) -> Table:
 def _compose(first: Scaling | None, then: Scaling | None) -> Scaling | None:
     if first is None or then is None:
         return first or then
-    return Scaling(first.mean + then.mean * first.spread, first.spread * then.spread)
+    mean, spread, rest = first
+    return Scaling(mean, spread * then.spread, rest + (then.mean + then.rest) * spread)

@@ -31,6 +31,16 @@ class Activation:
         return all(map(math.isfinite, self.bounds))
 
     @property
+    def margin(self) -> float:
+        """A unit this near a bound is saturated. With one bound, such as relu's, it has to be on it."""
+        return 0.01 * (self.bounds[1] - self.bounds[0]) if self.saturates else 0.0
+
+    def side(self, y: jax.Array) -> jax.Array:
+        """+1 where the unit is saturated at its upper bound, −1 at its lower one, and otherwise 0."""
+        low, high = self.bounds
+        return (y >= high - self.margin).astype(y.dtype) - (y <= low + self.margin).astype(y.dtype)
+
+    @property
     def off_and_on(self) -> tuple[float, float]:
         """The targets that stand for "not this class" and "this class"."""
         return self.bounds if self.saturates else (0, 1)

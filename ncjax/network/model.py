@@ -11,7 +11,7 @@ from ncjax.data.dataset import Data, Dataset, Schema, as_dataset, is_scaled, lab
 from ncjax.network import coding
 from ncjax.network.functions import forward
 from ncjax.network.network import Network, Params, as_params
-from ncjax.storage import stored
+from ncjax.storage import Absent, stored
 
 
 @stored
@@ -51,7 +51,7 @@ class Model:
             coding.patterns(nets[0], train[:1], np.float64, "train")
             train = train.schema
         vars(self).update(net=nets if is_ensemble else nets[0], params=many if is_ensemble else many[0])
-        vars(self).update(train=train)
+        vars(self).update(train=_usable(train))
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
@@ -125,6 +125,14 @@ class Model:
         what = f"ensemble of {len(self.net)}: {shapes}" if isinstance(self.net, list) else shapes
         answers = f"classes {list(self.classes)}" if self.classes else "numeric targets"
         return f"Model({what}, {answers}{', standardizes its inputs' if self.train.x_scaling else ''})"
+
+
+def _usable(schema: Schema) -> Schema:
+    """In float64, which a run from `jit` has lost. A label that a file could not hold raises here."""
+    for name in (*(schema.classes or ()), *(schema.columns or ())):
+        if isinstance(name, Absent):
+            name()
+    return jax.tree.map(lambda a: np.asarray(a, np.float64), schema)
 
 
 def _is_one_row(x: Any, columns: tables.Names) -> bool:

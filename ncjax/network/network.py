@@ -66,6 +66,13 @@ class Network:
         if self.loss == "cross_entropy" and self.output not in ("logistic", "softmax"):
             raise ValueError(f"cross_entropy needs output='logistic' or 'softmax', not {self.output!r}.")
 
+    @classmethod
+    def restored(
+        cls, sizes: tuple[int, ...], activation: Any, output: Any, slope: Any, loss: Any
+    ) -> "Network":
+        """Without the checks, since the network in a `Run` of many members has a slope for each."""
+        return _unflatten((sizes, activation, output, loss), [slope])
+
     @property
     def units(self) -> tuple[Activation, ...]:
         """Each layer's activation."""

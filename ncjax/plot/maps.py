@@ -58,7 +58,7 @@ def heatmap(sweep: Sweep, x: str, y: str, values: Any = "best_error", *, ax: Any
 
 def _axis(ax: Any, sweep: Sweep, which: str, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Label an axis, and return each member's cell along it and the cells' edges."""
-    column = sweep.settings[one_of("setting", name, sweep.settings)]
+    column = sweep.numbered_settings[one_of("setting", name, sweep.settings)]
     axis = ax.xaxis if which == "x" else ax.yaxis
     axis.set_label_text(name)
     if column.dtype.kind in "iuf":

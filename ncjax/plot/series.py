@@ -7,7 +7,7 @@ import numpy as np
 
 from ncjax.plot.style import COLOURS, axes
 from ncjax.sweeps.result import Sweep
-from ncjax.sweeps.settings import group_numbers, label
+from ncjax.sweeps.settings import group_numbers, label, row_of
 from ncjax.training.run import Run
 
 
@@ -41,7 +41,11 @@ def _named_runs(result: Run | Sweep) -> list[tuple[str, Run]]:
     varied = [name for name, column in result.settings.items() if group_numbers([column], len(result)).any()]
     return [
         (
-            ", ".join(f"{name} = {label(value)}" for name, value in setting.items() if name in varied),
+            ", ".join(
+                f"{name} = {label(value)}"
+                for name, value in row_of(part.numbered_settings, 0).items()
+                if name in varied and name in setting
+            ),
             part.runs,
         )
         for setting, part in itertools.islice(result.by_setting(), len(COLOURS))

@@ -4,6 +4,6 @@
 """
 
 from ncjax.storage.files import PathLike, load, remove_partial_saves, save
-from ncjax.storage.nodes import stored
+from ncjax.storage.nodes import Absent, stored
 
-__all__ = ["PathLike", "load", "remove_partial_saves", "save", "stored"]
+__all__ = ["Absent", "PathLike", "load", "remove_partial_saves", "save", "stored"]

@@ -12,9 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from ncjax.storage.nodes import Arrays, decode, encode
+from ncjax.storage.nodes import Arrays, Reader, Writer
 
-VERSION = 1
+VERSION = 2
 PathLike = str | os.PathLike[str]
 
 _LONGEST_HEADER = 2**24
@@ -28,9 +28,9 @@ def save(path: PathLike, tree: Any) -> None:
     >>> nc.load("rates.npz")["note"]
     'wine'
     """
-    arrays: Arrays = {}
-    manifest = {"format": "ncjax", "version": VERSION, "tree": encode(tree, arrays)}
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    writer = Writer()
+    manifest = {"format": "ncjax", "version": VERSION, "tree": writer.encode(tree)}
+    writer.arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: make the folder {path.parent} first.")
@@ -39,7 +39,7 @@ def save(path: PathLike, tree: Any) -> None:
         with open(partial, "wb") as file:
             with contextlib.suppress(FileNotFoundError):  # Before writing, so that a private file stays so.
                 shutil.copymode(path, partial)
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+            np.savez(file, **writer.arrays)  # type: ignore[arg-type]
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -58,7 +58,8 @@ def load(path: PathLike, like: Any = None) -> Any:
     """Read what `save` wrote. Arrays come back as NumPy's.
 
     Functions are not stored, and other libraries' named tuples come back as plain tuples. `like`, an object
-    of the same form as the saved one, supplies both.
+    of the same form as the saved one, supplies both. A `Run` or a `Sweep` loads without it, and a function
+    that it lacks raises when called.
     """
     damaged = ValueError(f"{path} is truncated, damaged or not a file that nc.save wrote.")
     with open(path, "rb") as file:
@@ -75,7 +76,7 @@ def load(path: PathLike, like: Any = None) -> Any:
             f"{path} has the newer format version {manifest['version']}, not {VERSION}: upgrade ncjax."
         )
     try:
-        return decode(manifest["tree"], arrays, like)
+        return Reader(arrays).decode(manifest["tree"], like)
     except (AttributeError, LookupError, TypeError) as error:
         raise damaged from error
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from datetime import date, datetime
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,146 @@ import numpy as np
 from ncjax.backend.trees import is_key
 
 T = TypeVar("T", bound=type)
-Node = dict[str, Any] | bool | int | float | str | None
+Node = Any
+"""A JSON value: an atom, or an object whose keys tell its kind."""
 Arrays = dict[str, np.ndarray]
 
 _TYPES: dict[str, type] = {}
+_RESULTS = ("Run", "Sweep")
+"""These hold work, so no function or label inside them may keep them from being saved or loaded."""
 
 
 def stored(cls: T) -> T:
-    """Let a dataclass, named tuple or enumeration load as itself. Its name and fields join the format."""
+    """Let a dataclass, named tuple or enumeration load as itself. Its name and fields join the format.
+
+    A field that a later version adds has a default, which is what older files get. A class method `restored`
+    takes the constructor's place.
+    """
     _TYPES[cls.__name__] = cls
     return cls
+
+
+class Absent:
+    """Stands in a loaded result for a function or a label that no file can hold, and raises if called."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise ValueError(f"The file could not hold {self}: load it with like=, an object that has it.")
+
+    def __repr__(self) -> str:
+        return repr(self.__name__)
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+        self._absent: dict[int, tuple[int, object]] = {}  # Holding each object keeps its id its own.
+
+    def encode(self, value: Any, in_result: bool = False) -> Node:
+        def each(values: Iterable[Any]) -> list[Node]:
+            return [self.encode(item, in_result) for item in values]
+
+        name = type(value).__name__
+        if _TYPES.get(name) is type(value):
+            if isinstance(value, int):
+                return {"enum": name, "value": int(value)}
+            in_result, fields = in_result or name in _RESULTS, _fields(value)
+            return {"type": name, "fields": dict(zip(fields, each(fields.values())))}
+        if is_key(value):
+            return {"key": self.encode(jax.random.key_data(value)), "impl": str(jax.random.key_impl(value))}
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError("Cannot save a masked array: save its .data and its .mask.")
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return {"objects": each(value.flat), "shape": value.shape}
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.dtype.hasobject:
+            return self._array("scalar" if isinstance(value, np.generic) else "array", np.asarray(value))
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        if type(value) in (date, datetime):
+            return {name: value.isoformat()}
+        if isinstance(value, dict):
+            return {"dict": [each(pair) for pair in value.items()], "ordered": isinstance(value, OrderedDict)}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": each(value)}
+        if callable(value):
+            return self._stand_in(value, getattr(value, "__name__", name), in_result)
+        if not jax.tree_util.all_leaves([value]):
+            return {"leaves": each(jax.tree.leaves(value))}
+        if in_result and not isinstance(value, np.ndarray):
+            return self._stand_in(value, str(value), in_result)
+        raise TypeError(
+            f"Cannot save a {name}: convert it to arrays, numbers, strings, dicts, lists or tuples."
+        )
+
+    def _array(self, kind: str, array: np.ndarray) -> Node:
+        entry = f"array{len(self.arrays)}"
+        if array.dtype.isbuiltin == 2:  # Such as bfloat16, which NumPy's header cannot name.
+            self.arrays[entry] = array.view(f"V{array.itemsize}")
+            return {kind: entry, "dtype": array.dtype.name}
+        if _has_extended_field(array.dtype):
+            raise TypeError(f"Cannot save an array of {array.dtype}: save a dict of its fields.")
+        self.arrays[entry] = array
+        return {kind: entry}
+
+    def _stand_in(self, value: object, name: str, in_result: bool) -> Node:
+        """The number tells which stand-ins are one object, so that a sweep's settings group as they did."""
+        number, _ = self._absent.setdefault(id(value), (len(self._absent), value))
+        return {"absent": name, "number": number} if in_result else {"function": name}
+
+
+class Reader:
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._absent: dict[int, Absent] = {}
+
+    def decode(self, node: Node, like: Any = None) -> Any:
+        match node:
+            case {"array": entry} | {"scalar": entry}:
+                array = self._arrays[entry]
+                array = array.view(jnp.dtype(node["dtype"])) if "dtype" in node else array
+                return array if "array" in node else array[()]
+            case {"key": bits, "impl": impl}:
+                return jax.random.wrap_key_data(self.decode(bits), impl=impl)
+            case {"objects": items, "shape": shape}:
+                return np.fromiter(self._each(items, getattr(like, "flat", None)), object).reshape(shape)
+            case {"enum": name, "value": value}:
+                return _TYPES[name](value)
+            case {"type": name, "fields": fields}:
+                build = getattr(_TYPES[name], "restored", _TYPES[name])
+                return build(**{k: self.decode(v, getattr(like, k, None)) for k, v in fields.items()})
+            case {"bytes": digits}:
+                return bytes.fromhex(digits)
+            case {"date": text} | {"datetime": text}:
+                return (date if "date" in node else datetime).fromisoformat(text)
+            case {"dict": pairs, "ordered": ordered}:
+                likes = like if isinstance(like, dict) else {}
+                keys = [self.decode(key) for key, _ in pairs]
+                values = [self.decode(item, likes.get(key)) for key, (_, item) in zip(keys, pairs)]
+                return (OrderedDict if ordered else dict)(zip(keys, values))
+            case {"list": items} | {"tuple": items}:
+                values = self._each(items, like if isinstance(like, list | tuple | None) else ())
+                return values if "list" in node else getattr(like, "_make", tuple)(values)
+            case {"leaves": items} if like is None:
+                return tuple(self._each(items, None))
+            case {"leaves": items}:
+                leaves, structure = jax.tree.flatten(like)
+                return jax.tree.unflatten(structure, self._each(items, leaves))
+            case {"absent": name, "number": number}:
+                return self._absent.setdefault(number, Absent(name)) if like is None else like
+            case {"function": name}:
+                return like if callable(like) else Absent(name)()
+            case dict() | list():
+                raise LookupError(f"Unknown node {node}.")
+        return node
+
+    def _each(self, nodes: list[Node], likes: Any) -> list[Any]:
+        if likes is not None and len(likes) != len(nodes):
+            raise ValueError(f"`like` has {len(likes)} entries where the file has {len(nodes)}.")
+        return [self.decode(node, None if likes is None else likes[i]) for i, node in enumerate(nodes)]
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -30,76 +161,6 @@ def _fields(value: Any) -> dict[str, Any]:
     return value._asdict()
 
 
-def encode(value: Any, arrays: Arrays) -> Node:
-    def each(values: Any) -> list[Any]:
-        return [encode(item, arrays) for item in values]
-
-    name = type(value).__name__
-    if _TYPES.get(name) is type(value):
-        if isinstance(value, int):
-            return {"enum": name, "value": int(value)}
-        return {"type": name, "fields": {k: encode(v, arrays) for k, v in _fields(value).items()}}
-    if is_key(value):
-        return {"key": encode(jax.random.key_data(value), arrays), "impl": str(jax.random.key_impl(value))}
-    if isinstance(value, np.ndarray) and value.dtype == object:
-        return {"objects": each(value.flat), "shape": value.shape}
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and not value.dtype.hasobject:
-        entry = f"array{len(arrays)}"
-        arrays[entry] = array = np.asarray(value)
-        extended = {"dtype": array.dtype.name} if array.dtype.isbuiltin == 2 else {}  # Such as bfloat16.
-        return {"scalar" if isinstance(value, np.generic) else "array": entry, **extended}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    if isinstance(value, dict):
-        pairs = [each(pair) for pair in value.items()]
-        return {"dict": pairs, "ordered": isinstance(value, OrderedDict)}
-    if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": each(value)}
-    if callable(value):
-        return {"function": getattr(value, "__name__", name)}
-    if not jax.tree_util.all_leaves([value]):
-        return {"leaves": each(jax.tree.leaves(value))}
-    raise TypeError(f"Cannot save a {name}: convert it to arrays, numbers, strings, dicts, lists or tuples.")
-
-
-def decode(node: Node, arrays: Arrays, like: Any) -> Any:
-    def each(nodes: list[Any], likes: Any) -> list[Any]:
-        if like is not None and len(likes) != len(nodes):
-            raise ValueError(f"`like` has {len(likes)} entries where the file has {len(nodes)}.")
-        return [decode(n, arrays, None if like is None else likes[i]) for i, n in enumerate(nodes)]
-
-    match node:
-        case {"array": entry} | {"scalar": entry}:
-            array = arrays[entry].view(jnp.dtype(node["dtype"])) if "dtype" in node else arrays[entry]
-            return array if "array" in node else array[()]
-        case {"key": bits, "impl": impl}:
-            return jax.random.wrap_key_data(decode(bits, arrays, None), impl=impl)
-        case {"objects": items, "shape": shape}:
-            return np.fromiter(each(items, getattr(like, "flat", ())), object).reshape(shape)
-        case {"enum": name, "value": value}:
-            return _TYPES[name](value)
-        case {"type": name, "fields": fields}:
-            return _TYPES[name](**{k: decode(v, arrays, getattr(like, k, None)) for k, v in fields.items()})
-        case {"bytes": digits}:
-            return bytes.fromhex(digits)
-        case {"dict": pairs, "ordered": ordered}:
-            likes = like if isinstance(like, dict) else {}
-            keys = [decode(key, arrays, None) for key, _ in pairs]
-            values = [decode(item, arrays, likes.get(key)) for key, (_, item) in zip(keys, pairs)]
-            return (OrderedDict if ordered else dict)(zip(keys, values))
-        case {"list": items} | {"tuple": items}:
-            values = each(items, like if isinstance(like, list | tuple) else ())
-            make: Callable[[Any], Any] = list if "list" in node else getattr(like, "_make", tuple)
-            return make(values)
-        case {"leaves": items}:
-            values = each(items, jax.tree.leaves(like))
-            return tuple(values) if like is None else jax.tree.unflatten(jax.tree.structure(like), values)
-        case {"function": name}:
-            if not callable(like):
-                raise ValueError(f"The file needs the function {name!r}: pass like=, an object that has it.")
-            return like
-        case dict() | list():
-            raise LookupError(f"Unknown node {node}.")
-    return node
+def _has_extended_field(dtype: np.dtype) -> bool:
+    fields = [dtype[name].base for name in dtype.names or ()]
+    return any(field.isbuiltin == 2 or _has_extended_field(field) for field in fields)

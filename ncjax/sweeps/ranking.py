@@ -3,7 +3,7 @@
 import numpy as np
 
 from ncjax.sweeps.settings import Columns
-from ncjax.training.run import Status
+from ncjax.training.status import Status
 
 
 class Ranking:

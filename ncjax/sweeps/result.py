@@ -19,7 +19,8 @@ from ncjax.storage import stored
 from ncjax.sweeps.members import network_for
 from ncjax.sweeps.ranking import Ranking
 from ncjax.sweeps.settings import Columns, as_text, group_numbers, row_of, take_rows
-from ncjax.training.run import Run, Status, tally
+from ncjax.training.run import Run, described, why_stalled
+from ncjax.training.status import Status, tally
 
 _REPEATS = ("seed", "fold")
 
@@ -35,6 +36,7 @@ class Sweep:
         schema: The training set's columns, classes and scaling.
         parts: A `Run` for each group of members that were compiled together.
         part: Each member's group. Within a group, members keep the order of the sweep.
+        params_number: In a selection, the number that each member's `params` setting had in the whole sweep.
     """
 
     settings: Columns
@@ -42,6 +44,7 @@ class Sweep:
     schema: Schema
     parts: list[Run]
     part: np.ndarray
+    params_number: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.part)
@@ -53,18 +56,32 @@ class Sweep:
         if isinstance(index, str):
             raise TypeError(f"A Sweep is indexed by member. For a column, use result.settings[{index!r}].")
         if not isinstance(index, slice) and np.ndim(index) == 0:
-            return take(self.parts[self.part[operator.index(index)]], self._place[index])
+            row = range(len(self))[operator.index(index)]
+            run = take(self.parts[self.part[row]], self._place[row])
+            return run if self.net is None else described(run, self._network(row), self.schema)
         rows = self._rows(index)
         used, part = np.unique(self.part[rows], return_inverse=True)
         parts = [take(self.parts[p], self._place[rows[part == i]]) for i, p in enumerate(used)]
-        return replace(self, settings=take_rows(self.settings, rows), parts=parts, part=part)
+        settings = take_rows(self.settings, rows)
+        numbers = self.numbered_settings["params"][rows] if "params" in settings else None
+        return replace(self, settings=settings, parts=parts, part=part, params_number=numbers)
+
+    @functools.cached_property
+    def numbered_settings(self) -> Columns:
+        """The settings as tables show them: sets of starting weights are numbered in the order given."""
+        if "params" not in self.settings:
+            return self.settings
+        kept = self.params_number
+        numbers = group_numbers([self.settings["params"]], len(self)) if kept is None else kept
+        return self.settings | {"params": numbers}
 
     @functools.cached_property
     def runs(self) -> Run:
         """One `Run` with the members on the leading axis. A field whose shape varies among them raises."""
+        merged = self._descriptions()
         if len(self.parts) == 1:
-            return self.parts[0]
-        merged = {"check_every": self.parts[0].check_every, "max_epochs": self.parts[0].max_epochs}
+            return replace(self.parts[0], **merged)
+        merged |= {"check_every": self.parts[0].check_every, "max_epochs": self.parts[0].max_epochs}
         for name in [field.name for field in fields(Run) if field.name not in merged]:
             values = [unwrap_keys(getattr(run, name)) for run in self.parts]
             if (
@@ -73,7 +90,7 @@ class Sweep:
             ):
                 merged[name] = wrap_keys(jax.tree.map(self._merge, *values))
         if len(merged) == len(fields(Run)):
-            return Run(**merged)  # type: ignore[arg-type]
+            return Run(**merged)
         ragged = object.__new__(_RaggedRun)
         vars(ragged).update(merged, rates=self._acceptance_rates())
         return ragged
@@ -81,7 +98,7 @@ class Sweep:
     @property
     def best_setting(self) -> dict[str, Any]:
         """The setting with the lowest mean `best_error` over seeds and folds. Diverged means infinite."""
-        return row_of(self._distinct_columns, self._ranking.members(by_setting=True)[0])
+        return row_of(_distinct(self.settings), self._ranking.members(by_setting=True)[0])
 
     @property
     def best(self) -> int:
@@ -96,14 +113,16 @@ class Sweep:
         """Each setting with the sweep of its seeds and folds, best first."""
         for number in self._ranking.settings:
             rows = np.flatnonzero(self._ranking.setting == number)
-            yield row_of(self._distinct_columns, rows[0]), self[rows]
+            yield row_of(_distinct(self.settings), rows[0]), self[rows]
 
     def model(self, members: Any = None) -> Model:
         """A `Model` of the best member or of member `members`, or an ensemble of several."""
         chosen = self._rows(self.best if members is None else members)
+        if self.net is None:
+            raise ValueError("A checkpoint keeps no network: use nc.Model(net, result[i].params, train).")
         if (self._column("status_code")[chosen] == Status.DIVERGED).any():
             raise ValueError("A diverged member makes no model: choose among result.top(k).")
-        nets = [network_for(self.net, row_of(self.settings, i)) for i in np.ravel(chosen)]
+        nets = [self._network(i) for i in np.ravel(chosen)]
         params = [self[i].params for i in np.ravel(chosen)]
         return Model(nets, params, self.schema) if np.ndim(chosen) else Model(nets[0], params[0], self.schema)
 
@@ -117,7 +136,8 @@ class Sweep:
                 results[name] = self._merge(*(getattr(run, name)[:, -1] for run in self.parts))
         if (rates := self._acceptance_rates()) is not None:
             results["acceptance_rate"] = rates
-        return extra("pandas").DataFrame(_beside(self.settings, results))
+        # As objects, the names compare equal to a `Status` too.
+        return extra("pandas").DataFrame(_beside(self.numbered_settings, results)).astype({"status": object})
 
     def summary(self) -> Any:
         """A pandas frame with a row for each setting, best first.
@@ -137,7 +157,28 @@ class Sweep:
             f"Sweep of {len(self):,} members: {tally(self._column('status_code'))}\n"
             f"Best of {len(self._ranking.settings):,} setting(s), by mean lowest {watched} error:\n"
             + as_text(shown)
+            + self._stall_note()
         )
+
+    def _stall_note(self) -> str:
+        """A wide sweep is meant to have bad settings, so only a stall in the best one is explained."""
+        in_best = self._ranking.setting == self._ranking.settings[0]
+        rows = np.flatnonzero(in_best & (self._column("status_code") == Status.STALLED))
+        return f"\nA member of the best setting stalled. {why_stalled(self[rows[0]])}" if rows.size else ""
+
+    def _network(self, row: Any) -> Network:
+        return network_for(self.net, row_of(self.settings, row))
+
+    def _descriptions(self) -> dict[str, Any]:
+        """The members' `net` and `schema`, stacked as `vmap` would, in views that take no memory."""
+        examples = np.unique(self.part, return_index=True)[1]
+        if self.net is None or len({self._network(row).sizes for row in examples}) > 1:
+            return {"net": None, "schema": None}
+        slopes = np.broadcast_to(np.asarray(self.settings.get("slope", self.net.slope), float), len(self))
+        return {
+            "net": jax.tree.map(lambda _: slopes, self._network(0)),
+            "schema": jax.tree.map(lambda a: np.broadcast_to(a, (len(self), *a.shape)), self.schema),
+        }
 
     def _rows(self, index: Any) -> np.ndarray:
         if hasattr(index, "sort_index") and index.dtype == bool:  # A pandas mask goes by label, not place.
@@ -169,17 +210,13 @@ class Sweep:
             *(np.full(len(r.epochs), np.nan) if a is None else a for r, a in zip(self.parts, rates))
         )
 
-    @property
-    def _distinct_columns(self) -> Columns:
-        return {name: column for name, column in self.settings.items() if name not in _REPEATS}
-
     @functools.cached_property
     def _ranking(self) -> Ranking:
-        setting = group_numbers(list(self._distinct_columns.values()), len(self))
+        setting = group_numbers(list(_distinct(self.settings).values()), len(self))
         return Ranking(setting, self._column("best_error"), self._column("status_code"))
 
     def _summary(self) -> Columns:
-        settings = take_rows(self._distinct_columns, self._ranking.examples())
+        settings = take_rows(_distinct(self.numbered_settings), self._ranking.examples())
         return _beside(settings, self._ranking.statistics(self._column("epochs")))
 
 
@@ -189,13 +226,13 @@ def part_numbers(groups: list[np.ndarray]) -> np.ndarray:
     return numbers[np.argsort(np.concatenate(groups), kind="stable")]
 
 
+def _distinct(settings: Columns) -> Columns:
+    return {name: column for name, column in settings.items() if name not in _REPEATS}
+
+
 def _beside(settings: Columns, results: Columns) -> Columns:
-    """One table, in which sets of starting weights are numbered and no setting hides a result."""
-    table = {}
-    for name, column in settings.items():
-        heading = f"{name}_setting" if name in results else name
-        table[heading] = group_numbers([column], len(column)) if name == "params" else column
-    return table | results
+    """One table, in which no setting hides a result."""
+    return {f"{name}_setting" if name in results else name: a for name, a in settings.items()} | results
 
 
 class _RaggedRun(Run):

@@ -1,5 +1,6 @@
 """One check: measure the errors, keep the best weights, and decide whether to go on."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +11,12 @@ from ncjax.backend.trees import select, unwrap_keys, wrap_keys
 from ncjax.stop import Check
 from ncjax.training.job import Job
 from ncjax.training.member import Member
-from ncjax.training.run import Status
+from ncjax.training.status import Status
 from ncjax.training.survey import Survey, survey
 
+Flag = jax.Array | bool
 _EXPLOSION = 1e6
+_RISING_RANK = (Status.FINISHED, Status.STALLED, Status.STOPPED, Status.CONVERGED, Status.DIVERGED)
 
 
 class Reading(NamedTuple):
@@ -42,7 +45,9 @@ def check(job: Job, layout: Layout, member: Member, training: Survey) -> tuple[M
         each.observe(trend, train_error, watched) for each, trend in zip(job.criteria, member.trends)
     )
     member = member._replace(
-        status=_status(job, seen, trends, diverged), first_error=first_error, trends=trends
+        status=_status(job, seen, trends, diverged, _is_saturated(job, training)),
+        first_error=first_error,
+        trends=trends,
     )
     best = member._replace(best_params=member.params, best_epoch=member.epochs, best_error=watched)
 
@@ -53,13 +58,28 @@ def check(job: Job, layout: Layout, member: Member, training: Survey) -> tuple[M
     return select(~diverged & (watched < member.best_error), best, member), Reading(*errors, records)
 
 
-def _status(job: Job, seen: Check, trends: tuple[Any, ...], diverged: jax.Array) -> jax.Array:
-    endings = [(Status.FINISHED, seen.epoch >= job.epochs), (Status.DIVERGED, diverged)]
+def _is_saturated(job: Job, training: Survey) -> Flag:
+    """Whether every output stays at one of its bounds for all patterns."""
+    if not any(map(math.isfinite, job.net.units[-1].bounds)):
+        return False
+    return jnp.abs(training.saturation).min() >= job.train.size
+
+
+def _status(
+    job: Job, seen: Check, trends: tuple[Any, ...], diverged: jax.Array, saturated: Flag
+) -> jax.Array:
+    """Saturation is only a suspicion of `STALLED`, which `history.as_run` settles."""
+    finished = seen.epoch >= job.epochs
+    endings = [
+        (Status.FINISHED, finished),
+        (Status.STALLED, finished & saturated),
+        (Status.DIVERGED, diverged),
+    ]
     for criterion, trend in zip(job.criteria, trends):
         endings.append(
             (Status.CONVERGED if criterion.converges else Status.STOPPED, criterion.is_met(seen, trend))
         )
     status = jnp.int32(Status.RUNNING.value)
-    for ending, holds in sorted(endings, key=lambda pair: pair[0]):  # The highest rank has the last word.
+    for ending, holds in sorted(endings, key=lambda pair: _RISING_RANK.index(pair[0])):
         status = jnp.where(holds, ending.value, status)
     return status

@@ -15,6 +15,9 @@ from ncjax.training.batches import in_pieces
 class Survey(NamedTuple):
     error: jax.Array
     largest_miss: jax.Array
+    saturation: jax.Array
+    """For each output, the patterns at its upper bound less those at its lower one. A count is far cheaper
+    than a minimum and a maximum."""
     gradient: Params | None
 
 
@@ -26,7 +29,9 @@ def survey(
     def measure(piece: Batch) -> Survey:
         s, y = passes.forward(net, params, piece.x, products)
         gradient = passes.backprop(net, params, s, y, piece, products) if with_gradient else None
-        return Survey(passes.error(net, s[-1], piece, products), jnp.abs(piece.d - y[-1]).max(), gradient)
+        saturation = products.total(piece.masked(net.units[-1].side(y[-1])))
+        largest_miss = jnp.abs(piece.d - y[-1]).max()
+        return Survey(passes.error(net, s[-1], piece, products), largest_miss, saturation, gradient)
 
     def combine(a: Survey, b: Survey) -> Survey:
         return jax.tree.map(jnp.add, a, b)._replace(largest_miss=jnp.maximum(a.largest_miss, b.largest_miss))

@@ -1,6 +1,7 @@
 """Training one network."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,9 +17,9 @@ from ncjax.stop import Check
 from ncjax.training.block import Origins
 from ncjax.training.cohort import Cohort
 from ncjax.training.driver import drive, require_room
-from ncjax.training.job import as_rule, make_job
+from ncjax.training.job import Job, as_rule, make_job
 from ncjax.training.resuming import require_resumable, require_same_errors
-from ncjax.training.run import Run
+from ncjax.training.run import Run, described
 from ncjax.training.traced import traced_run
 
 
@@ -65,8 +66,8 @@ def train(
     >>> xor = ([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0])
     >>> net = nc.Network((2, 4, 1))
     >>> run = nc.train(jax.random.key(0), net, nc.momentum(0.5), xor, epochs=2000)
-    >>> float(nc.accuracy(net, run.params, xor))
-    1.0
+    >>> run.model().predict(xor[0]).round().tolist()
+    [0.0, 1.0, 1.0, 0.0]
     """
     as_rule(rule)
     if resume is not None:
@@ -74,11 +75,12 @@ def train(
             raise TypeError("resume must be one network's Run, from nc.train, nc.load(path) or result[i].")
         if params is not None:
             raise ValueError("resume goes on from the run's own weights: leave out params.")
+        resume = replace(resume, net=None, schema=None)
     job = make_job(
         key,
         net,
         rule,
-        as_dataset(data),
+        data := as_dataset(data),
         epochs=epochs,
         batch_size=batch_size,
         validation=None if validation is None else as_dataset(validation, "validation"),
@@ -96,8 +98,11 @@ def train(
         require_same_errors(job, resume)
     elif job.params is None:
         warn_if_saturated(net, job.train.x, job.init_scale)
-    if is_tracing():
-        return traced_run(job, resume)
+    run = traced_run(job, resume) if is_tracing() else _hosted_run(job, resume, progress)
+    return described(run, net, data.schema)
+
+
+def _hosted_run(job: Job, resume: Run | None, progress: bool | None) -> Run:
     cohort = Cohort(job, Origins(previous=take(resume, None)), [devices.default()])
     require_room(cohort.result_bytes)
     drive([cohort], progress)
