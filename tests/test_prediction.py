@@ -112,7 +112,7 @@ def test_boolean_column_names_are_names():
     assert nc.Model(LINE, FIRST, (frame, [0, 1])).predict(frame.iloc[:, ::-1]).tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("odd", ["Sí", "sí ", "\xa0sí", "si\u0301", "", "  "])
+@pytest.mark.parametrize("odd", ["Sí", "sí ", "\xa0sí", "si\u0301", "ｓí", "", "  "])
 def test_a_stray_spelling_is_no_class_unless_it_is_listed(odd):
     labels = ["no", "sí", odd, "no"]
     with pytest.raises(ValueError, match=r"row 2.*classes="):

@@ -79,6 +79,8 @@ def test_a_status_compares_with_its_name_in_every_form(endings):
         assert [each == stalled for each in status] == [run.status == stalled for run in endings] == expected
         assert np.isin(status, [stalled, "STOPPED"]).tolist() == expected
         assert stalled in status[1:]
+    assert str(status) == "[0 5 3 5]"
+    assert "[0, 5, 3, 5]" in repr(status)
     with pytest.raises(ValueError, match="Unknown status 'finished'"):
         _ = status == "finished"
 

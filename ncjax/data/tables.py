@@ -76,7 +76,10 @@ def numeric(table: Any, name: str, wanted: Names | None = None) -> Any:
 def inputs(table: Any, name: str = "x", wanted: Names | None = None) -> Any:
     x = jnp.asarray(table) if is_traced(table) else numeric(table, name, wanted)
     if x.size == 0:
-        raise ValueError(f"{name} is empty (shape {x.shape}): it needs at least one row and one column.")
+        raise ValueError(
+            f"{name} is empty (shape {x.shape}): it needs at least one row and one column. "
+            "If it was read from a file, check the separator."
+        )
     if x.ndim != 2:
         raise ValueError(
             f"{name} must have shape (patterns, inputs), not {x.shape}. "
@@ -143,7 +146,7 @@ def _require_one_spelling(labels: list[Any]) -> None:
     spellings: dict[str, str | bytes] = {}
     for label in (label for label in dict.fromkeys(labels) if isinstance(label, str | bytes)):
         text = label if isinstance(label, str) else label.decode(errors="surrogateescape")
-        if not (word := unicodedata.normalize("NFC", text).strip().casefold()):
+        if not (word := unicodedata.normalize("NFKC", text).strip().casefold()):
             raise ValueError(
                 f"labels has the empty label {label!r} in row {labels.index(label)}: fill it in, or drop the "
                 "row. If it is a class, list it in classes=."
@@ -151,7 +154,7 @@ def _require_one_spelling(labels: list[Any]) -> None:
         if (first := spellings.setdefault(word, label)) != label:
             raise ValueError(
                 f"The labels {first!r} in row {labels.index(first)} and {label!r} in row "
-                f"{labels.index(label)} differ only in case, surrounding spaces or the encoding of accents: "
+                f"{labels.index(label)} differ only in case, surrounding spaces or Unicode form: "
                 "spell them alike. If they are two classes, list both in classes=."
             )
 

@@ -42,7 +42,7 @@ class Status(enum.IntEnum):
         return self.name
 
     def __format__(self, spec: str) -> str:
-        return format(self.name, spec)
+        return format(int(self) if spec.endswith("d") else self.name, spec)
 
 
 class Statuses(np.ndarray):
