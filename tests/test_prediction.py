@@ -49,7 +49,7 @@ def test_large_targets_are_learnt_and_scored_in_their_own_units():
     x = problem(40, 2, 1)[0]
     raw = nc.dataset(x, d := 3e5 + 2e4 * x[:, 0] + 1e3 * x[:, 1] ** 2)
     train = nc.standardize(raw)
-    model = nc.Model(LINE, nc.train(KEY, LINE, nc.delta_rule(0.01), train, epochs=50).params, train)
+    model = nc.train(KEY, nc.Network((2, 4, 1), "tanh", "linear"), nc.rprop(), train, epochs=100).model()
     r2 = 1 - np.mean((model.predict(x) - d) ** 2) / d.var()
     assert r2 > 0.99
     assert (model.score(raw), model.score(train)) == pytest.approx((r2, r2))
