@@ -1,14 +1,16 @@
 """What the machine offers: devices, cores and memory."""
 
-import os
-import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+import joblib
 import numpy as np
+import psutil
 
 _CPU_WORKING_MEMORY = 2**27
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def default() -> Any:
@@ -39,7 +41,7 @@ def placed(tree: Any, device: Any) -> Any:
 
 def threads(device: Any, devices: int) -> int:
     """How many threads keep a device busy. CPU devices share the cores; `None` stands for the host."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = joblib.cpu_count()  # It knows of affinity, and of a container's quota.
     if device is None:
         return cores
     return -(-cores // devices) if device.platform == "cpu" else 1
@@ -51,13 +53,10 @@ def working_memory(device: Any) -> int:
     return statistics["bytes_limit"] // 2 if statistics and device.platform != "cpu" else _CPU_WORKING_MEMORY
 
 
-def host_memory() -> float:
-    """The bytes of memory, or a container's share. Windows refuses too large an allocation itself."""
-    if sys.platform == "win32":
-        return float("inf")
-    physical, share = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        Path("/sys/fs/cgroup/memory.max"),
-    )
-    limit = share.read_text().strip() if share.exists() else "max"
-    return physical if limit == "max" else min(physical, int(limit))
+def host_memory() -> int:
+    """The bytes of memory, or a container's share under either version of cgroups, which psutil ignores."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
