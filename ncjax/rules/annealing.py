@@ -25,6 +25,8 @@ TEMPERATURE, STEP, SHRINKING, LEAST_SHARE = 0.2, 8.0, 0.2, 0.02
 BOUND = 10.0
 """Without a bound, weights drift onto plateaus where no single move changes E."""
 
+_MOST_MOVES = 10**8
+
 PROPOSALS: dict[str, Callable[[jax.Array], jax.Array]] = {  # Each is the inverse of a distribution function.
     "gaussian": lambda u: 2**0.5 * lax.erf_inv(2 * u - 1),
     "uniform": lambda u: 2 * u - 1,
@@ -105,6 +107,8 @@ def anneal(
         None if bound is None else number("bound", bound, positive=True),
     )
     moves = None if moves is None else whole_number("moves", moves, 1)
+    if moves is not None and moves > _MOST_MOVES:
+        raise ValueError(f"moves may be at most {_MOST_MOVES:,}, as all are drawn at once: use more epochs.")
     return make_rule(_init, _update, settings, _Form(moves, one_of("proposal", proposal, PROPOSALS)))
 
 

@@ -12,7 +12,7 @@ from ncjax.arguments import whole_number
 from ncjax.data.dataset import Dataset
 from ncjax.data.splits import fold_numbers, stratified_order
 from ncjax.network.network import Network
-from ncjax.sweeps.settings import Columns
+from ncjax.sweeps.settings import Columns, require_few
 from ncjax.training.job import is_rule
 
 OWN_NAMES = ("seed", "slope", "init_scale", "hidden", "batch_size", "patterns", "fold", "params")
@@ -28,6 +28,7 @@ def with_folds(columns: Columns, folds: int | None) -> Columns:
             raise ValueError(f"With folds={folds}, the fold column must hold numbers from 0 to {folds - 1}.")
     if folds is None or "fold" in columns:
         return columns
+    require_few(folds * len(next(iter(columns.values()))))
     repeated = {name: np.repeat(column, folds) for name, column in columns.items()}
     return {**repeated, "fold": np.arange(len(next(iter(repeated.values())))) % folds}
 

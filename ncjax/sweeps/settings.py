@@ -1,6 +1,7 @@
 """The table of settings: one column for each name, and one row for each member."""
 
 import functools
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from ncjax.network.network import Layer
 
 Columns = dict[str, np.ndarray]
 
+_MOST_MEMBERS = 10**8
+
 
 def grid(**axes: Any) -> Columns:
     """The Cartesian product of the axes as columns of settings, with the last axis varying fastest.
@@ -22,7 +25,10 @@ def grid(**axes: Any) -> Columns:
     >>> nc.grid(eta=[0.1, 1.0], seed=range(2))
     {'eta': array([0.1, 0.1, 1. , 1. ]), 'seed': array([0, 1, 0, 1])}
     """
-    columns = {name: _column(name, axis if _is_sequence(axis) else [axis]) for name, axis in axes.items()}
+    axes = {name: axis if _is_sequence(axis) else [axis] for name, axis in axes.items()}
+    require_few(math.prod(_length(axis) for axis in axes.values() if isinstance(axis, range)))
+    columns = {name: _column(name, axis) for name, axis in axes.items()}
+    require_few(math.prod(map(len, columns.values())))
     places = np.meshgrid(*(np.arange(len(column)) for column in columns.values()), indexing="ij", copy=False)
     return {name: column[place].ravel() for (name, column), place in zip(columns.items(), places)}
 
@@ -45,6 +51,18 @@ def as_columns(settings: Any) -> Columns:
     return columns
 
 
+def require_few(members: int) -> None:
+    if members > _MOST_MEMBERS:
+        raise ValueError(
+            f"The settings would have {members:,} rows, and the limit is {_MOST_MEMBERS:,}. "
+            "Use fewer values, or draw rows at random."
+        )
+
+
+def _length(values: range) -> int:
+    return max(0, -((values.start - values.stop) // values.step))  # `len` overflows.
+
+
 def _is_sequence(values: Any) -> bool:
     is_one_value = isinstance(values, str | bytes | Mapping) or hasattr(values, "update")
     return (np.iterable(values) and not is_one_value) or hasattr(values, "to_numpy")
@@ -57,6 +75,7 @@ def _column(name: str, values: Any) -> np.ndarray:
         many = stacked[0].weights.ndim > 2
         values = [take(stacked, i) for i in range(len(stacked[0].weights))] if many else [stacked]
     if isinstance(values, range):
+        require_few(_length(values))
         values = np.arange(values.start, values.stop, values.step)
     if hasattr(values, "__array__") and np.ndim(values) == 1 and np.asarray(values).dtype != object:
         column = np.array(values)
