@@ -43,7 +43,7 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> Any:
 def random_key(key: Any) -> jax.Array:
     """A typed key, from a typed or an old-style one."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype == np.uint32 and shape == (2,):
+    if dtype == np.uint32 and shape in ((2,), (4,)):  # Four words if JAX's default keys are `rbg`.
         return jax.random.wrap_key_data(key)
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")

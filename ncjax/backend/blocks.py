@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 
 from ncjax.backend.jaxprs import evaluate
 from ncjax.backend.layout import Layout
+from ncjax.backend.trees import Tree, is_key
 
 T = TypeVar("T")
 Flat = Callable[..., list[jax.Array]]
@@ -42,6 +43,13 @@ def in_blocks(function: Callable[[Layout], T], layout_for: Callable[[int], Layou
 def one_at_a_time(function: Callable[[], T]) -> T:
     """Call `function`, which the members of any enclosing `vmap` take in turn."""
     return in_blocks(lambda _: function(), lambda _: Layout(1), shuffles=False)
+
+
+def with_own_draws(function: Callable[[], T], keys: Tree) -> T:
+    """Call `function`, which may draw from `keys`. Mapped `rbg` keys would all draw from the first one."""
+    kinds = {str(jax.random.key_impl(key)) for key in jax.tree.leaves(keys) if is_key(key)}
+    kinds.add(jax.config.jax_default_prng_impl)  # type: ignore[attr-defined]
+    return one_at_a_time(function) if kinds & {"rbg", "unsafe_rbg"} else function()
 
 
 def _with_rule(flat: Flat, under_vmap: Callable[[int, list[bool]], Flat]) -> Flat:

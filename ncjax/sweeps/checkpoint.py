@@ -1,11 +1,14 @@
 """Saving a sweep as it goes, and going on from the file."""
 
 import contextlib
+import tempfile
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import numpy as np
 
@@ -19,23 +22,39 @@ _REST = 40
 """Saves are this many times their own duration apart, unless that is longer than `_LONGEST_SECONDS`."""
 
 
+@contextlib.contextmanager
+def claimed(path: storage.PathLike) -> Iterator[Path]:
+    """This host's file, kept from other jobs by a lock that ends with the process at the latest."""
+    # Hosts need not share a file system, so each keeps its own members.
+    file = Path(path if jax.process_count() == 1 else f"{path}.host{jax.process_index()}").resolve()
+    if not file.parent.is_dir():
+        raise FileNotFoundError(f"Cannot keep the checkpoint {path}: make the folder {file.parent} first.")
+    with contextlib.ExitStack() as held:
+        try:
+            tempfile.NamedTemporaryFile(dir=file.parent, prefix=f".{file.name}.", suffix=".partial").close()
+            held.enter_context(filelock.FileLock(file.with_name(f".{file.name}.lock"), timeout=0))
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another sweep is using the checkpoint {path}: wait for it to end, or choose another path."
+            ) from None
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write the checkpoint {path} ({error.strerror}): choose another path."
+            ) from error
+        yield file
+
+
 class Checkpoint:
     """The file holds the members so far, and the little more that resuming to the bit needs.
 
     They are a `Sweep` without its settings, network or classes, which may hold what no file can.
     """
 
-    def __init__(self, path: storage.PathLike, cohorts: Sequence[Cohort], rows: list[np.ndarray]) -> None:
+    def __init__(self, path: Path, cohorts: Sequence[Cohort], rows: list[np.ndarray]) -> None:
         """`rows` has the numbers of each cohort's members."""
-        self._path, self._cohorts = Path(path), cohorts
+        self._path, self._cohorts = path, cohorts
         self._members, self._part = np.sort(np.concatenate(rows)), part_numbers(rows)
-        if jax.process_count() > 1:  # Hosts need not share a file system, so each keeps its own members.
-            self._path = Path(f"{path}.host{jax.process_index()}")
-        if not self._path.parent.is_dir():
-            raise FileNotFoundError(
-                f"Cannot keep the checkpoint {path}: make the folder {self._path.parent} first."
-            )
-        self._job = fingerprint(cohorts)
+        self._job = fingerprint(cohorts, rows)
         self._saved = self._read() if self._path.exists() else None
         self._due = time.monotonic() + _FIRST_SECONDS
         storage.remove_partial_saves(self._path)
@@ -62,8 +81,20 @@ class Checkpoint:
         if time.monotonic() >= self._due:
             self.save()
 
-    def save(self) -> None:
+    def save(self) -> bool:
+        """Whether it succeeded. A failure must not end the sweep, which would lose the work in memory too."""
         started = time.monotonic()
+        try:
+            self._write()
+        except (OSError, MemoryError) as error:
+            warnings.warn(f"The sweep could not save its checkpoint {self._path}: {error}", stacklevel=1)
+            return False
+        finally:
+            now = time.monotonic()
+            self._due = now + min(max(_REST * (now - started), _FIRST_SECONDS), _LONGEST_SECONDS)
+        return True
+
+    def _write(self) -> None:
         with contextlib.ExitStack() as held:
             for cohort in self._cohorts:
                 held.enter_context(cohort.ledger.lock)
@@ -71,5 +102,3 @@ class Checkpoint:
             parts = [cohort.ledger.run() for cohort in self._cohorts]
             bare = Sweep({"member": self._members}, None, None, parts, self._part)  # type: ignore[arg-type]
             storage.save(self._path, {"job": self._job, "sweep": bare, "cohorts": rest})
-        now = time.monotonic()
-        self._due = now + min(max(_REST * (now - started), _FIRST_SECONDS), _LONGEST_SECONDS)

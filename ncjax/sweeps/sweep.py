@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -18,15 +19,14 @@ from ncjax.network.network import Network, Params, require_network
 from ncjax.stop import Check
 from ncjax.storage import PathLike
 from ncjax.sweeps import members, variation
-from ncjax.sweeps.checkpoint import Checkpoint
+from ncjax.sweeps.checkpoint import Checkpoint, claimed
 from ncjax.sweeps.result import Sweep, part_numbers
-from ncjax.sweeps.settings import Columns, as_columns, row_of, take_rows
+from ncjax.sweeps.settings import Columns, as_columns, row_of
 from ncjax.training.block import Origins
 from ncjax.training.cohort import Cohort
 from ncjax.training.driver import drive, require_room
-from ncjax.training.job import make_job, starting_weights
-from ncjax.training.resuming import require_resumable, require_same_errors
-from ncjax.training.run import Run
+from ncjax.training.job import Job, Own, make_job, require_one_start, starting_weights
+from ncjax.training.resuming import require_resumable, require_same_errors_of_members
 
 
 def sweep(
@@ -61,7 +61,7 @@ def sweep(
         make_rule: A function from settings to a rule, such as `nc.momentum` or `optax.adam`; or a rule.
         settings: A dict of equally long sequences, as from `grid`. The sweep takes `seed`, `slope`,
             `init_scale`, `hidden`, `batch_size`, `patterns`, `fold` and `params`, and passes every other
-            name to `make_rule`. Floats are traced; each combination of other values is compiled apart.
+            name to `make_rule`. Rules that differ only in numbers share one compilation.
         resume: An earlier `Sweep` to go on from, member by member; pass its `settings`.
         folds: Repeat every row for this many stratified folds, in place of `validation`.
         devices: The devices to use; by default all local ones.
@@ -82,36 +82,44 @@ def sweep(
     columns = members.with_folds(as_columns(settings), folds)
     members.require_known_names(make_rule, columns)
     length = len(next(iter(columns.values())))
-    _require_one_origin(columns, length, params, resume)
+    _require_one_origin(columns, length, params, init_scale, resume)
     seeds, groups = members.seeds(columns, length), variation.cohort_rows(columns, length)
     options = dict(epochs=epochs, stop=stop, check_every=check_every, record=record, init_scale=init_scale)
     options |= dict(shuffle=shuffle, reduction=reduction, prepared={} if len(groups) > 1 else None)
     sets = functools.cache(functools.partial(members.sets_for, key, data, validation, folds))
 
-    def cohort(rows: np.ndarray) -> Cohort:
-        own = take_rows(columns, rows)
-        row = row_of(own, 0)
+    def origins(shape: Network, rows: np.ndarray) -> Origins:
+        if resume is not None:
+            previous = resume[rows].runs
+            return Origins(seeds[rows], previous.last_params, previous)
+        return Origins(seeds[rows], _stacked(shape, columns["params"][rows]) if "params" in columns else None)
+
+    def job_for(rows: np.ndarray) -> Job:
+        row = row_of(columns, rows[0])
         shape = members.network_for(net, row | {"slope": net.slope})
         train, valid = sets(row.get("fold"), row.get("patterns"))
-        origins = _origins(shape, seeds[rows], own, None if resume is None else resume[rows].runs)
-        size = row.get("batch_size", batch_size)
-        job = make_job(
-            key, shape, make_rule, train, batch_size=size, validation=valid,
-            params=params, own_params=take(origins.params, 0), **options,
+        return make_job(
+            key, shape, make_rule, train, batch_size=row.get("batch_size", batch_size), validation=valid,
+            params=params, own_params=take(origins(shape, rows[:1]).params, 0), **options,
         )  # fmt: skip
-        varying = variation.varying(own, job.dtype)
-        variation.require_sensible(job, varying)
-        if origins.previous is not None:
-            require_resumable(job, origins.previous)
-            require_same_errors(variation.vary(job, take(varying, 0)), take(origins.previous, 0))
-        return Cohort(job, origins, places, varying, variation.vary)
 
-    shares = [rows[hosts.share(len(rows))] for rows in groups]
-    cohorts = [cohort(rows) for rows in shares]
+    def cohort(rows: np.ndarray, job: Job, own: Own) -> Cohort:
+        share = hosts.share(len(rows))
+        own, starts = take(own, share), origins(job.net, rows[share])
+        if starts.previous is not None:
+            require_resumable(job, starts.previous)
+            require_same_errors_of_members(job, own, starts.previous)
+        return Cohort(job, starts, places, own)
+
+    jobs = list(map(job_for, groups))  # All are checked before any is traced.
+    variants = [each for job, rows in zip(jobs, groups) for each in variation.variants(job, columns, rows)]
+    groups, cohorts = [rows for rows, _, _ in variants], [cohort(*each) for each in variants]
     if params is None and cohorts[0].origins.params is None:
         warn_if_saturated(cohorts[0].job.net, cohorts[0].job.train.x, cohorts[0].job.init_scale)
     require_room(hosts.copies() * sum(each.result_bytes for each in cohorts))
-    drive(cohorts, progress, None if checkpoint is None else Checkpoint(checkpoint, cohorts, shares))
+    with nullcontext() if checkpoint is None else claimed(checkpoint) as file:
+        shares = [rows[hosts.share(len(rows))] for rows in groups]
+        drive(cohorts, progress, None if file is None else Checkpoint(file, cohorts, shares))
     parts = [hosts.gather(each.ledger.run(), len(rows)) for each, rows in zip(cohorts, groups)]
     return Sweep(columns, net, data.schema, parts, part_numbers(groups))
 
@@ -126,12 +134,15 @@ def _checked_folds(folds: int | None, data: Dataset, validation: Dataset | None)
     return folds
 
 
-def _require_one_origin(columns: Columns, length: int, params: Any, resume: Any) -> None:
+def _require_one_origin(columns: Columns, length: int, params: Any, init_scale: Any, resume: Any) -> None:
     if params is not None and (resume is not None or "params" in columns):
         raise ValueError(
             "The members have their own weights, from resume or the settings: leave out params=."
         )
     if resume is None:
+        require_one_start(
+            params is not None or "params" in columns, init_scale is not None or "init_scale" in columns
+        )
         return
     if not isinstance(resume, Sweep):
         raise TypeError("resume must be a Sweep: from nc.sweep, nc.load(path), or a checkpoint's ['sweep'].")
@@ -142,12 +153,5 @@ def _require_one_origin(columns: Columns, length: int, params: Any, resume: Any)
             raise ValueError(f"The {name} column is not that of the sweep to resume: pass its settings.")
 
 
-def _origins(net: Network, seeds: np.ndarray, columns: Columns, previous: Run | None) -> Origins:
-    if previous is not None:
-        return Origins(seeds, previous.last_params, previous)
-    if "params" in columns:
-        return Origins(
-            seeds,
-            jax.tree.map(lambda *a: np.stack(a), *(starting_weights(net, p) for p in columns["params"])),
-        )
-    return Origins(seeds)
+def _stacked(net: Network, column: np.ndarray) -> Params:
+    return jax.tree.map(lambda *a: np.stack(a), *(starting_weights(net, params) for params in column))

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ncjax.backend.frozen import Frozen
+from ncjax.backend.blocks import with_own_draws
 from ncjax.backend.layout import Layout
 from ncjax.backend.noise import Stream
 from ncjax.backend.trees import take, wrap_keys
 from ncjax.training.checks import Reading
+from ncjax.training.job import Job, Own, vary
 from ncjax.training.loop import Stretch, advance, reading_shapes
 from ncjax.training.member import Member, start
 from ncjax.training.run import Run
@@ -32,14 +33,13 @@ class Form(NamedTuple):
     """The checks whose readings one stretch can hold."""
 
 
-def begin_members(frozen: Frozen, settings: Any, origins: Origins) -> tuple[Member, Stream, Reading]:
-    """`frozen` holds the job, and `vary(job, settings)` to make a member's own. The readings are blank."""
-    job, vary = frozen.thaw()
+def begin_members(job: Job, settings: Own, origins: Origins) -> tuple[Member, Stream, Reading]:
+    """The readings are blank."""
 
-    def one(settings: Any, origin: Origins) -> tuple[Member, Stream, Reading]:
+    def one(settings: Own, origin: Origins) -> tuple[Member, Stream, Reading]:
         own = vary(job, settings)
         if origin.seed is not None:
-            own = replace(own, key=jax.random.fold_in(job.key, origin.seed))
+            own = replace(own, key=with_own_draws(lambda: jax.random.fold_in(job.key, origin.seed), job.key))
         if origin.params is not None:
             own = replace(own, params=origin.params)
         member, order = start(own, wrap_keys(origin.previous))
@@ -49,15 +49,14 @@ def begin_members(frozen: Frozen, settings: Any, origins: Origins) -> tuple[Memb
 
 
 def advance_blocks(
-    frozen: Frozen, form: Form, settings: Any, orders: Stream, members: Member, stretch: Stretch
+    job: Job, form: Form, settings: Own, orders: Stream, members: Member, stretch: Stretch
 ) -> tuple[Member, Reading]:
     """The arrays lead with `(blocks, width)`, but `orders` with `(blocks,)` if each block shares one."""
-    job, vary = frozen.thaw()
 
-    def one(settings: Any, order: Stream, member: Member) -> tuple[Member, Reading]:
+    def one(settings: Own, order: Stream, member: Member) -> tuple[Member, Reading]:
         return advance(vary(job, settings), form.layout, member, order, stretch, form.capacity)
 
-    def block(own: tuple[Any, Stream, Member]) -> tuple[Member, Reading]:
+    def block(own: tuple[Own, Stream, Member]) -> tuple[Member, Reading]:
         if form.layout.width == 1:
             return take(one(*take(own, 0)), None)
         return jax.vmap(one, (0, 0 if orders.high.ndim == 2 else None, 0))(*own)

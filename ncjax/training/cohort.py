@@ -10,35 +10,30 @@ import jax
 import numpy as np
 
 from ncjax.backend import devices
-from ncjax.backend.frozen import Frozen
 from ncjax.backend.layout import is_tuned
-from ncjax.backend.programs import Program, program
 from ncjax.backend.trees import nbytes, take, unwrap_keys
+from ncjax.runtime.frozen import freeze
+from ncjax.runtime.programs import Program, program
 from ncjax.training.block import Form, Origins, advance_blocks, begin_members
-from ncjax.training.job import Job
+from ncjax.training.job import Job, Own
 from ncjax.training.ledger import Ledger
 from ncjax.training.loop import Stretch
 from ncjax.training.planning import Plan, cut, plan, shape_of
+from ncjax.training.sealing import sealed
 from ncjax.training.workers import Task
 
 _STRETCH_SECONDS = 0.5
-
-
-def _unvaried(job: Job, settings: Any) -> Job:
-    return job
+_ALIKE = Own()
 
 
 class Cohort:
-    """`vary(job, settings)` makes a member's own job from its row of `settings`."""
-
-    def __init__(
-        self, job: Job, origins: Origins, places: list[Any], settings: Any = (), vary: Any = _unvaried
-    ) -> None:
-        self.job, self.settings, self.origins, self.vary = job, settings, unwrap_keys(origins), vary
+    def __init__(self, job: Job, origins: Origins, places: list[Any], own: Own = _ALIKE) -> None:
+        self.job, self.sealed, self.own, self.origins = job, sealed(job, own), own, unwrap_keys(origins)
+        self._frozen, self._numbers = freeze(self.sealed)
         self.devices, self._tuned = places, is_tuned(places[0].platform)
         self._seeds = np.zeros(1, np.uint32) if origins.seed is None else origins.seed
         self.size, self._memory = len(self._seeds), devices.working_memory(places[0])
-        self._placed: dict[Any, Frozen] = {}
+        self._placed: dict[Any, list[Any]] = {}
 
         each = 4 * job.net.weight_count * job.dtype.itemsize + nbytes(self.origins) // self.size
         self._chunk = int(np.clip(self._memory // 64 // each, 1, self.size))
@@ -68,11 +63,11 @@ class Cohort:
 
     def _program(self, function: Any, device: Any, *args: Any) -> Program:
         if device not in self._placed:
-            self._placed[device] = devices.placed(Frozen.of((self.job, self.vary)), device)
-        return program(function, (self._placed[device], *args), device, self._tuned)
+            self._placed[device] = devices.placed(self._numbers, device)
+        return program(function, self._frozen, (self._placed[device], *args), device, self._tuned)
 
     def _origins(self, rows: np.ndarray) -> tuple[Any, Origins]:
-        return take((self.settings, self.origins), rows)
+        return take((self.own, self.origins), rows)
 
     def _begin(self, rows: np.ndarray, _: Event) -> None:
         members, orders, _blank = self._beginner(self._placed[self.devices[0]], *self._origins(rows))
@@ -96,13 +91,13 @@ class Cohort:
         orders = take(self.ledger.orders, rows[:, 0] if this_pass.shared_order else rows)
         return (
             Form(this_pass.layout, capacity),
-            take(self.settings, rows),
+            take(self.own, rows),
             orders,
             take(self.ledger.members, rows),
         )
 
     def _train(
-        self, advancer: Program, frozen: Frozen, this_pass: Plan, rows: np.ndarray, cancel: Event
+        self, advancer: Program, numbers: list[Any], this_pass: Plan, rows: np.ndarray, cancel: Event
     ) -> None:
         """Stretches end when the clock says, which changes no result: the program carries on where it was."""
         job, ledger, epochs = self.job, self.ledger, int(self.job.epochs)
@@ -118,7 +113,7 @@ class Cohort:
             stretch = Stretch(np.int32(begin), np.int32(end), np.float32(this_pass.quorum))
             started = time.perf_counter()
             members, history = jax.block_until_ready(
-                advancer(frozen, form, settings, orders, members, stretch)
+                advancer(numbers, form, settings, orders, members, stretch)
             )
             pace = (end - begin) / (time.perf_counter() - started)
             if (np.asarray(members.epochs).max(1) == end).all():  # No block left early: it holds for others.

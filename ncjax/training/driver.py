@@ -1,9 +1,8 @@
 """The host's side of training: passes, the progress bar, Ctrl-C, and the moments to save."""
 
 import sys
-import warnings
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Protocol
 
 from tqdm import tqdm
@@ -16,7 +15,7 @@ from ncjax.training.workers import Workers
 class Saver(Protocol):
     def restore(self) -> None: ...
     def save_if_due(self) -> None: ...
-    def save(self) -> None: ...
+    def save(self) -> bool: ...
 
 
 def drive(cohorts: Sequence[Cohort], progress: bool | None, saver: Saver | None = None) -> None:
@@ -27,16 +26,20 @@ def drive(cohorts: Sequence[Cohort], progress: bool | None, saver: Saver | None 
             saver.restore()
         try:
             _passes(cohorts, workers, progress, saver)
-        except KeyboardInterrupt:
-            workers.close()
             if saver:
                 saver.save()
-            raise
-    try:
-        if saver:
-            saver.save()
-    except OSError as error:  # Raising would lose the result too.
-        warnings.warn(f"The sweep has finished, but its last checkpoint failed: {error}", stacklevel=3)
+        except BaseException:
+            workers.close()
+            if saver is None or not _must_return(cohorts, saver):
+                raise
+
+
+def _must_return(cohorts: Sequence[Cohort], saver: Saver) -> bool:
+    """Save before an exception leaves. Finished work that cannot reach the disk has to reach the caller."""
+    with suppress(KeyboardInterrupt):
+        if saver.save():
+            return False
+    return not any(cohort.ledger.is_running().any() for cohort in cohorts)
 
 
 def _passes(cohorts: Sequence[Cohort], workers: Workers, progress: bool | None, saver: Saver | None) -> None:

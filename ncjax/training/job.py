@@ -1,21 +1,24 @@
 """All that stays fixed during a run, checked and put in the form that the loop takes."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from ncjax.arguments import number, one_of, random_key, whole_number
 from ncjax.backend.jaxprs import is_traced
+from ncjax.backend.layout import PIECE
+from ncjax.backend.xla import LANES
 from ncjax.data.dataset import Dataset
 from ncjax.network import coding
 from ncjax.network.network import Network, Params, as_params, require_network
+from ncjax.rules.rule import Rule
 from ncjax.stop import Criterion, as_criteria
 from ncjax.training.batches import Patterns
 
 _STATIC = {"static": True}
+_MOST_WEIGHTS, _MOST_ACTIVITIES = 10**8, 10**8
 
 
 @jax.tree_util.register_dataclass
@@ -58,6 +61,25 @@ class Job:
         return -(-epoch // self.check_every)
 
 
+class Own(NamedTuple):
+    """What sets members apart, on the leading axis. `None` leaves it to the job."""
+
+    slope: np.ndarray | None = None
+    init_scale: np.ndarray | None = None
+    rule: list[Any] | None = None
+    """The numbers from which `job.rule`, then a function, makes the rule."""
+
+
+def vary(job: Job, own: Own) -> Job:
+    """One member's job."""
+    return replace(
+        job,
+        net=job.net if own.slope is None else replace(job.net, slope=own.slope),
+        init_scale=job.init_scale if own.init_scale is None else own.init_scale,
+        rule=job.rule if own.rule is None else job.rule(own.rule),
+    )
+
+
 def make_job(
     key: Any,
     net: Network,
@@ -82,6 +104,8 @@ def make_job(
     Jobs that pass the same dict as `prepared` share one copy of each set.
     """
     require_network(net)
+    _require_small(net, max(len(data), 0 if validation is None else len(validation)))
+    require_one_start(params is not None, init_scale is not None)
     params = None if params is None else starting_weights(net, params)
     if record is not None and not callable(record):
         raise TypeError(f"record must be a function of a Check, such as lambda c: c.params, not {record!r}.")
@@ -120,6 +144,24 @@ def make_job(
     )
 
 
+def _require_small(net: Network, patterns: int) -> None:
+    """Training holds several copies of the weights, and of every unit's activities."""
+    units, at_once = sum(net.sizes[1:]), int(np.clip(patterns, LANES, PIECE))
+    if net.weight_count > _MOST_WEIGHTS or units * at_once > _MOST_ACTIVITIES:
+        raise ValueError(
+            f"A network of sizes {net.sizes} is too large: it has {net.weight_count:,} weights and {units:,} "
+            f"units, and the limits are {_MOST_WEIGHTS:,} weights and, on this data, "
+            f"{_MOST_ACTIVITIES // at_once:,} units. Use smaller layers."
+        )
+
+
+def require_one_start(has_params: bool, has_scale: bool) -> None:
+    if has_params and has_scale:
+        raise ValueError(
+            "init_scale is the size of random weights, which params replaces: pass only one of them."
+        )
+
+
 def starting_weights(net: Network, params: Any) -> Params:
     params = as_params(net, params)
     if not is_traced(params) and not all(np.isfinite(np.asarray(a)).all() for a in jax.tree.leaves(params)):
@@ -137,7 +179,7 @@ def is_rule(rule: Any) -> bool:
     return hasattr(rule, "init") and hasattr(rule, "update")
 
 
-def as_rule(rule: Any) -> optax.GradientTransformationExtraArgs:
+def as_rule(rule: Any) -> Rule:
     if not is_rule(rule):
         raise TypeError(f"A rule is an optax transform, such as nc.momentum(0.1), not {rule!r}.")
-    return optax.with_extra_args_support(rule)
+    return rule

@@ -10,6 +10,7 @@ from ncjax.backend.layout import Layout
 from ncjax.backend.loops import repeat, with_row
 from ncjax.backend.noise import Stream
 from ncjax.backend.trees import select
+from ncjax.rules.foreign import answer, probes
 from ncjax.training.checks import Reading, check
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
@@ -36,7 +37,8 @@ def advance(
     """
     job = replace(job, train=job.train.filled(layout))
     every, first = job.check_every, stretch.begin // job.check_every
-    one_pass = every == 1 and job.batches == 1  # Then the check's forward pass serves the update too.
+    # Then the check's forward pass serves the update too.
+    one_pass = every == 1 and job.batches == 1 and not probes(member.state)
 
     def learn(now: jax.Array, member: Member, known: Survey | None = None) -> Member:
         params, state = epoch(job, layout, (member.params, member.state), order.branch(now), known)
@@ -45,12 +47,13 @@ def advance(
 
     def interval(i: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
         (member, history), now = carry, jnp.minimum(i * every, job.epochs)
+        judged = member._replace(params=answer(member.state, member.params))
         training = survey(
-            job.net, member.params, job.train.whole, layout.check_products, with_gradient=one_pass
+            job.net, judged.params, job.train.whole, layout.check_products, with_gradient=one_pass
         )
-        checked, reading = check(job, layout, member, training)
+        checked, reading = check(job, layout, judged, training)
         is_due = now >= stretch.begin  # Otherwise the stretch before this one made the check.
-        member = select(is_due & _is_at(now, member), checked, member)
+        member = select(is_due & _is_at(now, member), checked._replace(params=member.params), member)
         history = jax.tree.map(lambda rows, value: with_row(rows, i - first, value), history, reading)
         if one_pass:
             return learn(now, member, training), history

@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 
 from ncjax.arguments import random_key
+from ncjax.backend.blocks import with_own_draws
 from ncjax.backend.noise import Stream
 from ncjax.backend.trees import cast_like, map_nodes, select, unwrap_keys
 from ncjax.network.network import Params, as_params, init
 from ncjax.rules.rule import Supplied
-from ncjax.training.job import Job, as_rule
+from ncjax.training.job import Job
 from ncjax.training.run import Run, Status
 
 _ORDER = 2**31
@@ -38,17 +39,21 @@ class Member(NamedTuple):
 
 def start(job: Job, previous: Run | None) -> tuple[Member, Stream]:
     """The member before its first check, and the source of its orders of presentation."""
+    member, order = with_own_draws(lambda: _fresh(job, previous), (job.key, job.rule))
+    return member if previous is None else _resumed(job, member, previous), order
+
+
+def _fresh(job: Job, previous: Run | None) -> tuple[Member, Stream]:
     params = job.params if previous is None else as_params(job.net, previous.last_params)
     params = init(job.key, job.net, job.init_scale) if params is None else params
-    state = unwrap_keys(_supply(job, as_rule(job.rule).init(params)))
+    state = unwrap_keys(_supply(job, job.rule.init(params)))
     zero, infinity = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, job.dtype)
     trends = tuple(criterion.start(job.dtype) for criterion in job.criteria)
     member = Member(
         params, state, zero, zero + Status.RUNNING.value, params, zero, infinity, infinity, trends
     )
-    member = cast_like(member, member)  # A weak type would change in the loop.
     order = Stream.of(jax.random.fold_in(job.key, np.uint32(_ORDER)) if job.shuffles else job.key)
-    return member if previous is None else _resumed(job, member, previous), order
+    return cast_like(member, member), order  # A weak type would change in the loop.
 
 
 def _supply(job: Job, state: Any) -> Any:

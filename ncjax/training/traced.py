@@ -1,5 +1,6 @@
 """A whole run as one traced computation, for `train` inside a user's `jit` or `vmap`."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -15,9 +16,11 @@ from ncjax.training.loop import Stretch, advance
 from ncjax.training.member import Member, start
 from ncjax.training.planning import shape_of
 from ncjax.training.run import Run, Status
+from ncjax.training.sealing import sealed_rule
 
 
 def traced_run(job: Job, previous: Run | None) -> Run:
+    job = replace(job, rule=sealed_rule(job, job.rule))
     fresh, order = start(job, previous)
     skip = 0 if previous is None else fresh.epochs // job.check_every
 

@@ -16,7 +16,7 @@ from ncjax.network.network import Params, index_ranges
 from ncjax.network.passes import Batch
 from ncjax.rules.objective import Evaluator, Objective, Trial
 from ncjax.training.batches import widened
-from ncjax.training.job import Job, as_rule
+from ncjax.training.job import Job
 from ncjax.training.survey import Survey, survey
 
 Learner = tuple[Params, Any]
@@ -27,13 +27,13 @@ def update(
     job: Job, layout: Layout, learner: Learner, batch: Batch, size: Any, known: Survey | None = None
 ) -> Learner:
     """Learn from a batch of `size` patterns, which a check may have surveyed already."""
-    (params, state), rule = learner, as_rule(job.rule)
+    params, state = learner
     objective = _objective(job, layout, batch, size)
     found = known or survey(job.net, params, batch, layout.update_products, with_gradient=True)
     value, grads = jax.tree.map(lambda a: objective.scale * a, (found.error, found.gradient))
 
     def apply(grads: Params) -> Learner:
-        changes, new = rule.update(
+        changes, new = job.rule.update(
             grads, wrap_keys(state), params, value=value, grad=grads, value_fn=objective
         )
         return optax.apply_updates(params, changes), cast_like(unwrap_keys(new), state)

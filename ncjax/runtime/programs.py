@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from ncjax.backend import xla
+from ncjax.runtime.frozen import Frozen
 
 _KEPT = 64
-"""A loop that makes a new function for every sweep must not keep all of its programs alive."""
+"""A loop that computes something new in every sweep must not keep all of its programs alive."""
 
 _programs: OrderedDict[Any, "Program"] = OrderedDict()
 _lock = threading.Lock()
@@ -47,14 +48,30 @@ class Program:
             return self._compiled(*args)
 
 
-def program(function: Callable[..., Any], args: Any, device: Any, tuned: bool) -> Program:
-    """The program for arguments like `args`, traced only if no recent call had the same types and shapes."""
+@jax.tree_util.register_static
+class _Context:
+    """Stands for JAX's settings: `_context` is traced again, and makes another, exactly when they change."""
+
+
+def _context() -> _Context:
+    return _Context()
+
+
+def program(function: Callable[..., Any], frozen: Frozen, args: Any, device: Any, tuned: bool) -> Program:
+    """`function(frozen.thaw(args[0]), *args[1:])`, traced only if no recent call had the same form and types.
+
+    `frozen` reaches JAX in a closure, so that nothing keeps it, or a user's function in it, alive.
+    """
     leaves, structure = jax.tree.flatten(args)
     types = tuple((a.shape, a.dtype) if hasattr(a, "shape") else type(a) for a in leaves)
-    identity = (function, structure, types, device, tuned, jax.config.read("jax_enable_x64"))
+    identity = (function, frozen.identity, structure, types, device, tuned, jax.eval_shape(_context))
+
+    def thawed(numbers: list[Any], *rest: Any) -> Any:
+        return function(frozen.thaw(numbers), *rest)
+
     with _lock:
         found = _programs.pop(identity, None)
-    found = found or Program(function, args, device, tuned)
+    found = found or Program(thawed, args, device, tuned)
     with _lock:
         _programs[identity] = found
         while len(_programs) > _KEPT:

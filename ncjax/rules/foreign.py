@@ -1,0 +1,98 @@
+"""What training must know of other people's rules: their keywords, their states, and their true weights."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import optax
+from optax.contrib import HutchinsonState, SAMState, ScheduleFreeState, schedule_free_eval_params
+
+from ncjax.backend.trees import Tree, nodes, select
+from ncjax.rules.rule import Rule
+
+ValueFn = Callable[[Tree], jax.Array]
+
+
+def step(
+    rule: Rule, grads: Tree, state: Tree, params: Tree, value: jax.Array, value_fn: ValueFn
+) -> tuple[Tree, Tree]:
+    """`rule.update`, with the keywords that it takes."""
+    if nodes(state, optax.LookaheadState):
+        raise ValueError(
+            "optax.lookahead needs a fast and a slow set of weights, and a network has one: "
+            "pass the rule that it wraps, or average with optax.contrib.schedule_free."
+        )
+    offered = _keywords(rule, grads, state, value, value_fn)
+    while True:
+        try:
+            return rule.update(grads, state, params, **offered)
+        except TypeError as error:  # A chain hides the signatures of its links, so only a call can tell.
+            refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if not refused or offered.pop(refused[1], None) is None:
+                raise
+
+
+def _keywords(rule: Rule, grads: Tree, state: Tree, value: jax.Array, value_fn: ValueFn) -> dict[str, Tree]:
+    if not isinstance(rule, optax.GradientTransformationExtraArgs) and not isinstance(
+        state, optax.MultiStepsState
+    ):
+        return {}
+    offered = dict(value=value, grad=grads, value_fn=value_fn)
+    if nodes(state, SAMState):
+        offered["grad_fn"] = lambda params, _: jax.grad(value_fn)(params)
+    if nodes(state, HutchinsonState):
+        offered["obj_fn"] = value_fn
+    return offered
+
+
+def widened(state: Tree, updated: Tree) -> Tree:
+    """The shapes and types that hold a state before and after an update: a 0 may become 0.5, or an array."""
+
+    def one(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        is_whole = jnp.issubdtype(old.dtype, jnp.integer) or old.dtype == bool
+        return jax.ShapeDtypeStruct(
+            new.shape, jnp.promote_types(old.dtype, new.dtype) if is_whole else old.dtype
+        )
+
+    (old, before), (new, after) = jax.tree.flatten(state), jax.tree.flatten(updated)
+    if before != after or any(a.shape not in ((), b.shape) for a, b in zip(old, new)):  # type: ignore[operator]
+        if nodes(state, optax.MonitorState):
+            raise ValueError(
+                "optax.monitor adds to its state at the first update, which a compiled loop cannot hold: "
+                "leave it out, and measure with record=."
+            )
+        given, made = (jax.tree.map(lambda a: a.shape, each) for each in (state, updated))
+        raise ValueError(f"A rule's init must give its state the form that update does: {made}, not {given}.")
+    return jax.tree.map(one, state, updated)
+
+
+def probes(state: Tree) -> bool:
+    """Whether the rule keeps the weights where it wants its next gradient, and its answer elsewhere."""
+    return bool(nodes(state, ScheduleFreeState)) or any(
+        sam.cache is not None for sam in nodes(state, SAMState)
+    )
+
+
+def answer(state: Tree, params: Tree) -> Tree:
+    """The weights by which the rule is to be judged."""
+    for sam in nodes(state, SAMState):
+        if sam.cache is not None:
+            params = _unmasked(partial(select, sam.steps_since_sync == 0), params, sam.cache)
+    for free in nodes(state, ScheduleFreeState):
+        params = _unmasked(partial(_averaged, free), params, free.z)
+    return params
+
+
+def _averaged(state: ScheduleFreeState, y: jax.Array, z: jax.Array) -> jax.Array:
+    return schedule_free_eval_params(state._replace(z=z), y)
+
+
+def _unmasked(function: Callable[[jax.Array, jax.Array], jax.Array], params: Tree, own: Tree) -> Tree:
+    """Map over the weights that a rule has charge of, which under `optax.partition` are only some."""
+
+    def one(kept: Tree, w: Tree) -> Tree:
+        return w if isinstance(kept, optax.MaskedNode) else function(w, kept).astype(w.dtype)
+
+    return jax.tree.map(one, own, params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))

@@ -1,0 +1,180 @@
+"""A user's function as data: the operations that it performs now, and apart from them its numbers."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.typing import ArrayLike
+
+from ncjax.backend.jaxprs import bind
+from ncjax.backend.trees import Tree
+from ncjax.runtime.identity import identity
+
+_SPECIALISED = ("pow", "dynamic_slice", "dynamic_update_slice")
+"""The compiler has much faster code for these if it knows their later operands, so those are not lifted."""
+
+Operand = tuple[str, Any]
+"""A place among the `"values"` so far or among the lifted `"numbers"`; or a `"fixed"` value itself."""
+
+
+class _Step(NamedTuple):
+    equation: JaxprEqn
+    operands: list[Operand]
+    branches: list["_Code"]
+    """The programs of a `cond`, or the one of a `jit`, whose numbers are lifted too."""
+
+
+class _Code(NamedTuple):
+    types: list[Any]
+    steps: list[_Step]
+    results: list[Operand]
+
+
+def _code(closed: Any, numbers: list[ArrayLike] | None) -> _Code:
+    """A jaxpr with its constants and its signed literals appended to `numbers`, or else all left fixed."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+
+    def constant(value: Any, aval: Any, lift: bool) -> Operand:
+        value = value if isinstance(value, jax.Array) else np.array(value, aval.dtype)[()]
+        if numbers is None or not (aval.shape or lift):
+            return "fixed", value
+        numbers.append(value)
+        return "numbers", len(numbers) - 1
+
+    def operand(atom: Any, lift: bool = True) -> Operand:
+        if isinstance(atom, Literal):
+            return constant(atom.val, atom.aval, lift and np.asarray(atom.val).dtype.kind in "fi")
+        return known[atom]
+
+    known = {v: constant(a, v.aval, True) for v, a in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
+    inputs = [v for v in (*jaxpr.constvars, *jaxpr.invars) if v not in known]
+    outputs = [v for equation in jaxpr.eqns for v in equation.outvars]
+    known |= {v: ("values", i) for i, v in enumerate(inputs + outputs)}
+    steps = [
+        _Step(
+            equation,
+            [
+                operand(a, not i or equation.primitive.name not in _SPECIALISED)
+                for i, a in enumerate(equation.invars)
+            ],
+            [_code(branch, numbers) for branch in _branches(equation)],
+        )
+        for equation in jaxpr.eqns
+    ]
+    return _Code([v.aval for v in inputs], steps, list(map(operand, jaxpr.outvars)))
+
+
+def _branches(equation: JaxprEqn) -> Sequence[ClosedJaxpr]:
+    if equation.primitive.name == "cond" and equation.params.get("branches_platforms") is None:
+        return equation.params["branches"]
+    return [equation.params["jaxpr"]] if equation.primitive.name == "jit" else []
+
+
+def _run(code: _Code, numbers: Sequence[ArrayLike], *args: ArrayLike) -> list[ArrayLike]:
+    values = list(args)
+
+    def read(operands: list[Operand]) -> list[Any]:
+        return [
+            a if kind == "fixed" else (values if kind == "values" else numbers)[a] for kind, a in operands
+        ]
+
+    for equation, operands, branches in code.steps:
+        inputs, calls = read(operands), [partial(_run, branch, numbers) for branch in branches]
+        if not calls:
+            values += bind(equation, *inputs)
+        elif equation.primitive.name == "jit":
+            values += calls[0](*inputs)
+        else:
+            values += lax.switch(inputs[0], calls, *inputs[1:])
+    return read(code.results)
+
+
+@identity.register(_Code)
+def _code_identity(code: _Code) -> Hashable:
+    def named(operands: list[Operand]) -> Hashable:
+        return tuple((kind, identity(a) if kind == "fixed" else a) for kind, a in operands)
+
+    def step(equation: JaxprEqn, operands: list[Operand], branches: list[_Code]) -> Hashable:
+        name, params = equation.primitive.name, sorted(equation.params.items())
+        if name.startswith(
+            "custom_"
+        ):  # Its rules are new at every trace, and leave a trace if they are used.
+            params = [(k, v) for k, v in params if not callable(v) and not hasattr(v, "call_wrapped")]
+        return name, named(operands), identity(branches or params) if params else ()
+
+    types = tuple((a.shape, identity(a.dtype)) for a in code.types)
+    return types, tuple(step(*each) for each in code.steps), named(code.results)
+
+
+@identity.register(Jaxpr)
+@identity.register(ClosedJaxpr)
+def _jaxpr_identity(jaxpr: Any) -> Hashable:
+    return identity(_code(jaxpr, None))
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    code: _Code
+    results: Tree
+
+    @cached_property
+    def identity(self) -> Hashable:
+        return identity((self.code, jax.tree.structure(self.results)))
+
+
+identity.register(_Form, lambda form: form.identity)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Lifted:
+    """Stands in for a function, on arguments of fixed shapes. It is a pytree whose leaves are the numbers."""
+
+    numbers: list[ArrayLike]
+    form: _Form = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, function: Callable[..., Tree], *args: Tree) -> "Lifted":
+        leaves, structure = jax.tree.flatten(args)
+        # JAX remembers a function's trace, so it gets a function that it has never seen.
+        closed, results = jax.make_jaxpr(
+            lambda *flat: function(*jax.tree.unflatten(structure, flat)), return_shape=True
+        )(*leaves)
+        numbers: list[ArrayLike] = []
+        return cls(numbers, _Form(_code(closed, numbers), results))
+
+    @property
+    def results(self) -> Tree:
+        """The shapes and types that a call returns."""
+        return self.form.results
+
+    def __call__(self, *args: Tree) -> Tree:
+        typed = zip(jax.tree.leaves(args), self.form.code.types, strict=True)
+        inputs = [a if getattr(a, "dtype", None) is t.dtype else jnp.asarray(a, t.dtype) for a, t in typed]
+        return jax.tree.unflatten(
+            jax.tree.structure(self.results), _run(self.form.code, self.numbers, *inputs)
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Pinned:
+    """A function that must be called itself, since its arguments vary. A sample call shows what it computes.
+
+    Its numbers end up in the compiled program, so they are part of its identity.
+    """
+
+    function: Callable[..., Tree] = field(metadata={"static": True})
+    sample: Lifted
+
+    def __call__(self, *args: Any) -> Tree:
+        return self.function(*args)
+
+
+identity.register(Pinned, lambda pinned: identity(pinned.sample))
