@@ -123,6 +123,8 @@ def test_no_function_of_the_users_is_kept_alive():
     nc.sweep(
         KEY, NET, lambda eta, k=knob: nc.momentum(lambda t: eta * k.value), {"eta": [0.1]}, XOR, epochs=2
     )
+    job = KEY, job["net"], job["rule"], {"seed": [0]}, XOR
+    nc.sweep(*job, epochs=2, resume=nc.sweep(*job, epochs=1))
     alive = weakref.ref(knob)
     del knob, job
     gc.collect()

@@ -102,9 +102,8 @@ def _code_identity(code: _Code) -> Hashable:
 
     def step(equation: JaxprEqn, operands: list[Operand], branches: list[_Code]) -> Hashable:
         name, params = equation.primitive.name, sorted(equation.params.items())
-        if name.startswith(
-            "custom_"
-        ):  # Its rules are new at every trace, and leave a trace if they are used.
+        # Rules of differentiation are new at every trace. One that matters has left its own operations.
+        if name.startswith("custom_"):
             params = [(k, v) for k, v in params if not callable(v) and not hasattr(v, "call_wrapped")]
         return name, named(operands), identity(branches or params) if params else ()
 

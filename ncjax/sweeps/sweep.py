@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -90,7 +91,7 @@ def sweep(
 
     def origins(shape: Network, rows: np.ndarray) -> Origins:
         if resume is not None:
-            previous = resume[rows].runs
+            previous = replace(resume[rows].runs, net=None, schema=None)
             return Origins(seeds[rows], previous.last_params, previous)
         return Origins(seeds[rows], _stacked(shape, columns["params"][rows]) if "params" in columns else None)
 

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from ncjax.backend.jaxprs import is_traced, is_tracing
-from ncjax.backend.products import PLAIN
 from ncjax.backend.trees import take
+from ncjax.network.functions import error
 from ncjax.network.network import Params
 from ncjax.rules.foreign import probes
 from ncjax.training.batches import Patterns
 from ncjax.training.job import Job, Own, vary
 from ncjax.training.run import Run, Status
 from ncjax.training.sealing import state_shapes
-from ncjax.training.survey import survey
 
 _SAMPLE = 4
 
@@ -34,7 +33,7 @@ def require_same_errors(job: Job, run: Run) -> None:
     if is_tracing():
         return
     for name, patterns, params, was in _readings(job, run):
-        now = survey(job.net, params, patterns.whole, PLAIN).error / patterns.size
+        now = error(job.net, params, (patterns.x, patterns.d)) / patterns.size
         if not np.isclose(now, was, rtol=0.02, atol=1e-6 * run.train_error[0]):
             raise ValueError(
                 f"The run to resume had the {name} error {was:.4g}, but now gives {now:.4g}. "

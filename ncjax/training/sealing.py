@@ -13,6 +13,8 @@ from jax.tree_util import Partial
 from ncjax.backend.blocks import with_own_draws
 from ncjax.backend.products import PLAIN
 from ncjax.backend.trees import Tree, map_nodes, nodes, take
+from ncjax.network.activations import Activation
+from ncjax.network.losses import Loss
 from ncjax.network.network import Layer, Network, Params
 from ncjax.network.passes import Batch
 from ncjax.rules import foreign
@@ -103,9 +105,7 @@ def _sealed(job: Job, rule: Rule) -> SealedRule:
 
 def _sealed_network(job: Job) -> Network:
     net = job.net
-    given = {
-        name: f for name in ("activation", "output", "loss") if not isinstance(f := getattr(net, name), str)
-    }
+    given = [name for name in ("activation", "output", "loss") if not isinstance(getattr(net, name), str)]
     if not given:
         return net
 
@@ -116,15 +116,12 @@ def _sealed_network(job: Job) -> Network:
                 found.append(jax.grad(lambda w: survey(net, w, batch, PLAIN).error)(params))
         return found
 
+    def pinned(f: Activation | Loss) -> Tree:
+        return replace(f, function=Pinned(f.function, sample), derivative=Pinned(f.derivative, sample))
+
     batch = Batch(*(_shape((n, 2), job.dtype) for n in (net.sizes[0], net.sizes[-1])))
-    pin = partial(Pinned, sample=Lifted.of(measure, _weights(job), batch))
-    return replace(
-        net,
-        **{
-            name: replace(f, function=pin(f.function), derivative=pin(f.derivative))
-            for name, f in given.items()
-        },
-    )
+    sample = Lifted.of(measure, _weights(job), batch)
+    return replace(net, **{name: pinned(getattr(net, name)) for name in given})
 
 
 def _weights(job: Job) -> Params:
