@@ -1,1 +1,1 @@
-"""Array layouts, loops, devices, and all that is known about XLA. Nothing here knows of networks."""
+"""Array layouts, loops, and all that is known about XLA. Nothing here knows of networks."""

@@ -1,1 +1,1 @@
-"""The host: what a user's functions trace to, and the compiled programs that are found by it."""
+"""The host: what a user's functions trace to, the programs found by it, and the devices that run them."""

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from ncjax.arguments import random_key, whole_number
-from ncjax.backend import devices as machine
-from ncjax.backend import hosts
 from ncjax.backend.jaxprs import is_tracing
 from ncjax.backend.trees import take
 from ncjax.data.dataset import Data, Dataset, as_dataset
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network, Params, require_network
+from ncjax.runtime import devices as machine
+from ncjax.runtime import hosts
 from ncjax.stop import Check
 from ncjax.storage import PathLike
 from ncjax.sweeps import members, variation

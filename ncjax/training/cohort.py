@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncjax.backend import devices
 from ncjax.backend.layout import is_tuned
 from ncjax.backend.trees import nbytes, take, unwrap_keys
+from ncjax.runtime import devices
 from ncjax.runtime.frozen import freeze
 from ncjax.runtime.programs import Program, program
 from ncjax.training.block import Form, Origins, advance_blocks, begin_members

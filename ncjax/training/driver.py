@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tqdm import tqdm
 
-from ncjax.backend import devices
+from ncjax.runtime import devices
 from ncjax.training.cohort import Cohort
 from ncjax.training.workers import Workers
 

@@ -13,8 +13,6 @@ from jax.tree_util import Partial
 from ncjax.backend.blocks import with_own_draws
 from ncjax.backend.products import PLAIN
 from ncjax.backend.trees import Tree, map_nodes, nodes, take
-from ncjax.network.activations import Activation
-from ncjax.network.losses import Loss
 from ncjax.network.network import Layer, Network, Params
 from ncjax.network.passes import Batch
 from ncjax.rules import foreign
@@ -116,7 +114,7 @@ def _sealed_network(job: Job) -> Network:
                 found.append(jax.grad(lambda w: survey(net, w, batch, PLAIN).error)(params))
         return found
 
-    def pinned(f: Activation | Loss) -> Tree:
+    def pinned(f: Tree) -> Tree:
         return replace(f, function=Pinned(f.function, sample), derivative=Pinned(f.derivative, sample))
 
     batch = Batch(*(_shape((n, 2), job.dtype) for n in (net.sizes[0], net.sizes[-1])))

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncjax.backend import devices
 from ncjax.backend.jaxprs import is_tracing
 from ncjax.backend.trees import take
 from ncjax.data.dataset import Data, as_dataset
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network, Params
+from ncjax.runtime import devices
 from ncjax.stop import Check
 from ncjax.training.block import Origins
 from ncjax.training.cohort import Cohort

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from threading import Event
 from typing import Any
 
-from ncjax.backend import devices
+from ncjax.runtime import devices
 
 Task = Callable[[Event], None]
 """Work for a thread, which gives up once the event is set."""
