@@ -5,6 +5,7 @@ from ncjax.backend.layout import plain_jax
 from ncjax.data.dataset import Dataset, dataset
 from ncjax.data.scaling import standardize
 from ncjax.data.splits import split
+from ncjax.kernel.vmap import vmap
 from ncjax.network.activations import Activation
 from ncjax.network.functions import accuracy, backprop, deltas, error, forward
 from ncjax.network.losses import Loss
@@ -31,5 +32,5 @@ __all__ = [
     "Activation", "Check", "Dataset", "Layer", "Loss", "Model", "Network", "Run", "Status", "Supplied",
     "Sweep", "accuracy", "anneal", "backprop", "dataset", "delta_rule", "deltas", "error", "forward", "grid",
     "init", "load", "metropolis", "momentum", "plain_jax", "plot", "quickprop", "rprop", "save", "schedules",
-    "split", "standardize", "stop", "sweep", "train",
+    "split", "standardize", "stop", "sweep", "train", "vmap",
 ]  # fmt: skip

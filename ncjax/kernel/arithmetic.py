@@ -1,0 +1,207 @@
+"""The table of elementwise operations. Where LLVM leaves a result undefined, these give XLA's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ncjax.kernel.code import BOOL, INT32, INT64, Code, Number, Sum, constant, type_of
+from ncjax.kernel.program import Program
+
+_INSTRUCTIONS = {  # For floats, signed integers, and unsigned ones or booleans. An @ marks an intrinsic.
+    "add": ("fadd", "add", "add"),
+    "add_any": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "max": ("@maximum", "@smax", "@umax"),
+    "min": ("@minimum", "@smin", "@umin"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "gt": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    "ge": ("fcmp oge", "icmp sge", "icmp uge"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right_logical": ("", "lshr", "lshr"),
+    "shift_right_arithmetic": ("", "ashr", "ashr"),
+    "population_count": ("", "@ctpop", "@ctpop"),
+    "neg": ("fneg", "", ""),
+    "abs": ("@fabs", "", ""),
+    "sqrt": ("@sqrt", "", ""),
+    "floor": ("@floor", "", ""),
+    "ceil": ("@ceil", "", ""),
+    "fmuladd": ("@fmuladd", "", ""),
+    "fma": ("@fma", "", ""),
+}
+_CYCLES = {"fdiv": 4, "@sqrt": 5, "@maximum": 1, "@minimum": 1}
+_FROM_C = "acos acosh asin asinh atan atan2 atanh cbrt cosh lgamma sinh".split()  # noqa: SIM905
+_FROM_C_IN_FLOAT64 = ("sin", "cos", "tan", "pow")
+
+
+def is_instruction(name: str, dtype: np.dtype) -> bool:
+    """Whether this file serves a type for which `special` has a formula too."""
+    return (name in _FROM_C_IN_FLOAT64 and dtype == np.float64) or bool(_instruction(name, dtype))
+
+
+def apply(b: Code, name: str, *x: Number, to: Any = None, **params: Any) -> Number:
+    """One operation, on scalars and vectors in any mixture. `to` is the result's type, where that is open."""
+    count = max(each.count for each in x)
+    x = tuple(b.splat(each, count) for each in x)
+    if name in _FROM_C or name in _FROM_C_IN_FLOAT64:
+        return _from_c(b, name, *x)
+    if name in ("convert_element_type", "bitcast_convert_type"):
+        return OPERATIONS[name](b, *x, to)
+    return OPERATIONS[name](b, *x, **params) if name in OPERATIONS else _plain(b, name, *x)
+
+
+def _instruction(name: str, dtype: np.dtype) -> str:
+    return _INSTRUCTIONS.get(name, ("",) * 3)["fi".find(dtype.kind)]
+
+
+def _plain(b: Code, name: str, *x: Number, cycles: float = 0.35) -> Number:
+    dtype, count, instruction = x[0].dtype, x[0].count, _instruction(name, x[0].dtype)
+    cycles = _CYCLES.get(instruction, cycles)
+    if instruction.startswith("@"):
+        return b.call(f"llvm.{instruction[1:]}", dtype, count, *x, cycles=cycles)
+    text = f"{instruction} {x[0].type} {', '.join(each.text for each in x)}"
+    return b.emit(text, BOOL if "cmp" in instruction else dtype, count, cycles)
+
+
+def select(b: Code, condition: Number, chosen: Number, otherwise: Number) -> Number:
+    return apply(b, "select_n", condition, otherwise, chosen)
+
+
+def _select(b: Code, which: Number, result: Number, *cases: Number) -> Number:
+    for k, case in enumerate(cases, 1):
+        is_it = which if which.dtype == BOOL else apply(b, "ge", which, constant(k, which.dtype))
+        result = b.emit(f"select {is_it}, {case}, {result}", case.dtype, case.count)
+    return result
+
+
+def _divide(name: str) -> Callable[..., Number]:
+    def divide(b: Code, x: Number, y: Number) -> Number:
+        """x / 0 is −1, with the remainder x. The least integer over −1 is itself."""
+        if x.dtype.kind == "f" or y.constant not in (None, 0, -1):
+            return _plain(b, name, x, y, cycles=20 * x.count if x.dtype.kind == "f" else 2)
+        zero, one, minus_one = (constant(k, x.dtype) for k in (0, 1, -1))
+        traps = by_zero = apply(b, "eq", y, zero)
+        if x.dtype.kind == "i":
+            least = apply(b, "eq", x, constant(np.iinfo(x.dtype).min, x.dtype))
+            traps = apply(b, "or", by_zero, apply(b, "and", least, apply(b, "eq", y, minus_one)))
+        result = _plain(b, name, x, select(b, traps, one, y), cycles=2 * x.count)
+        return select(b, by_zero, minus_one if name == "div" else x, result)
+
+    return divide
+
+
+def _shift(name: str) -> Callable[..., Number]:
+    def shift(b: Code, x: Number, y: Number) -> Number:
+        """By the width or more, every bit is shifted out."""
+        bits = 8 * x.dtype.itemsize
+        if y.constant is not None and 0 <= y.constant < bits:
+            return _plain(b, name, x, y)
+        y = y._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))
+        most = constant(bits - 1, y.dtype)
+        shifted = _plain(b, name, x, apply(b, "min", y, most))
+        if name == "shift_right_arithmetic":
+            return shifted
+        return select(b, apply(b, "le", y, most), shifted, constant(0, x.dtype))
+
+    return shift
+
+
+def _cast(b: Code, instruction: str, x: Number, to: np.dtype) -> Number:
+    if x.type == type_of(to, x.count):
+        return Number(x.text, to, x.count)
+    return b.emit(
+        f"{instruction} {x} to {type_of(to, x.count)}", to, x.count, 0.35 * (instruction != "bitcast")
+    )
+
+
+def convert(b: Code, x: Number, to: np.dtype) -> Number:
+    sign, narrows = "s" if x.dtype.kind == "i" else "u", to.itemsize < x.dtype.itemsize
+    if to == BOOL:
+        return apply(b, "ne", x, constant(0, x.dtype))
+    if x.dtype.kind != "f":
+        return _cast(
+            b, f"{sign}itofp" if to.kind == "f" else "trunc" if narrows else f"{'sz'[sign == 'u']}ext", x, to
+        )
+    if to.kind == "f":
+        return _cast(b, "fptrunc" if narrows else "fpext", x, to)
+    low, high = np.iinfo(to).min, np.iinfo(to).max  # It saturates, and NaN becomes 0.
+    result = _cast(b, "fptosi" if to.kind == "i" else "fptoui", x, to)
+    result = select(b, apply(b, "ge", x, constant(float(high + 1), x.dtype)), constant(high, to), result)
+    result = select(b, apply(b, "le", x, constant(low, x.dtype)), constant(low, to), result)
+    return select(b, apply(b, "ne", x, x), constant(0, to), result)
+
+
+def _from_c(b: Code, name: str, *x: Number) -> Number:
+    """The C library's function in float64, for one element after another."""
+    double = np.dtype(np.float64)
+    b.declarations[
+        f"declare double @{name}({', '.join(['double'] * len(x))}) nounwind willreturn memory(none)"
+    ] = None
+    columns = zip(*(b.scalars(convert(b, each, double)) for each in x))
+    return convert(b, b.vector([b.call(name, double, 1, *each, cycles=40) for each in columns]), x[0].dtype)
+
+
+def compute(b: Code, *x: Number, body: Program) -> Number:
+    """A program of elementwise steps on scalars."""
+    numbers = dict(zip(body.inputs, x, strict=True))
+
+    def lookup(value: Any) -> Number:
+        return numbers[value] if value.constant is None else constant(value.constant, value.dtype)
+
+    for name, inputs, (out,), params in body.steps:
+        numbers[out] = apply(b, name, *map(lookup, inputs), to=out.dtype, **params)
+    return lookup(body.outputs[0])
+
+
+OPERATIONS: dict[str, Callable[..., Number]] = {
+    "div": _divide("div"),
+    "rem": _divide("rem"),
+    **{name: _shift(name) for name in _INSTRUCTIONS if name.startswith("shift")},
+    "not": lambda b, x: apply(b, "xor", x, constant(-1, x.dtype)),
+    "clz": lambda b, x: b.call("llvm.ctlz", x.dtype, x.count, x, "i1 false"),
+    "round": lambda b, x, *, rounding_method: b.call(
+        "llvm.roundeven" if rounding_method else "llvm.round", x.dtype, x.count, x
+    ),
+    "multiply_subtract": lambda b, x, y, z: apply(b, "fmuladd", x, y, _plain(b, "neg", z, cycles=0)),
+    "subtract_multiply": lambda b, x, y, z: apply(b, "fmuladd", _plain(b, "neg", x, cycles=0), y, z),
+    "select_n": _select,
+    "convert_element_type": convert,
+    "bitcast_convert_type": lambda b, x, to: _cast(b, "bitcast", x, to),
+    "formula": compute,
+}
+NAMES = frozenset([*_INSTRUCTIONS, *OPERATIONS, *_FROM_C, *_FROM_C_IN_FLOAT64])
+
+
+def cost(name: str, params: dict[str, Any]) -> int:
+    """Roughly, in additions."""
+    if name == "formula":
+        return sum(cost(step.name, step.params) for step in params["body"].steps)
+    return 8 if name in ("div", "rem", "sqrt") else 1 if name in _INSTRUCTIONS or name in OPERATIONS else 200
+
+
+def clamped(b: Code, start: Number, limit: int) -> tuple[Sum, Number]:
+    """An index from data, forced to lie from 0 to `limit`, and whether it did. No access goes round this."""
+    high = constant(min(limit, np.iinfo(start.dtype).max), start.dtype)
+    inside = apply(b, "min", apply(b, "max", start, constant(0, start.dtype)), high)
+    index = convert(b, inside, INT32 if start.count > 1 else INT64)
+    return Sum(0, ((index, 1),) * (limit > 0)), apply(b, "eq", inside, start)
+
+
+def any_lane(b: Code, flags: Number) -> Number:
+    return b.call("llvm.vector.reduce.or", BOOL, 1, flags, cycles=1) if flags.count > 1 else flags
+
+
+def all_of(b: Code, flags: Sequence[Number]) -> Number:
+    result = constant(True, BOOL)
+    for flag in flags:
+        result = apply(b, "and", result, flag)
+    return result

@@ -1,0 +1,90 @@
+"""An array is a function from an index to a number, so elementwise work fuses by itself. Some are in memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ncjax.kernel.code import Index, Number, Place, count_of
+from ncjax.kernel.program import Shape
+
+
+@dataclass(eq=False)
+class Memory:
+    """`born` and `used` count lines of code. What is used in a loop, but is older, lives to the loop's end."""
+
+    pointer: str
+    bytes: int = 0
+    born: int = -1
+    mask: Number | None = None
+    """The members that were active when it was made. A write for fewer must leave the others alone."""
+    used: Sequence[int] = (0, 0)
+
+
+@dataclass(eq=False)
+class Array:
+    shape: Shape
+    dtype: np.dtype
+    varying: bool
+    """Whether its numbers are vectors of members. If not, it is computed in vectors along an axis."""
+    element: Callable[[Place], Number]
+    cost: int = 0
+    """The operations that one element takes."""
+    depth: int = 0
+    reads: frozenset[tuple[Memory, "Buffer | None"]] = frozenset()
+    """The memory that it reads, with the buffer if it reads that only at its own index."""
+    friction: Sequence[int] = ()
+    """For each axis, how many of its loads could not fetch neighbours along that axis at once."""
+
+    def __post_init__(self) -> None:
+        self.friction = self.friction or [0] * len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def memories(self) -> set[Memory]:
+        return {memory for memory, _ in self.reads}
+
+
+@dataclass(eq=False, kw_only=True)
+class Buffer(Array):
+    """Element i is at `origin` + Σ i × `strides` in the memory. Members differ if the origin is a vector."""
+
+    memory: Memory
+    origin: Index
+    strides: Shape
+    is_whole: bool = False
+    cost: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads, self.friction = (
+            frozenset({(self.memory, self)}),
+            [int(k not in (0, 1)) for k in self.strides],
+        )
+        self.cost = 0
+
+    def offset(self, place: Place) -> Index:
+        return sum((i * stride for i, stride in zip(place, self.strides)), self.origin)
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that are longer than 1, with that of the shortest stride last."""
+        return sorted((a for a, n in enumerate(self.shape) if n > 1), key=lambda a: -abs(self.strides[a]))
+
+
+def elsewhere(*arrays: Array) -> frozenset[tuple[Memory, None]]:
+    """What an array reads if it reads these at other indices than its own."""
+    return frozenset((memory, None) for array in arrays for memory in array.memories)
+
+
+def dense_strides(shape: Shape, inner: int = -1, unit: int = 1) -> Shape:
+    """Row by row, except that neighbours along the `inner` axis are adjacent."""
+    order = sorted(range(len(shape)), key=lambda a: a == inner)
+    return tuple(unit * math.prod(shape[c] for c in order[order.index(a) + 1 :]) for a in range(len(shape)))
+
+
+def is_varying(*indices: Index) -> bool:
+    return count_of(*indices) > 1

@@ -1,0 +1,208 @@
+"""The text of one LLVM function: numbers, indices, loops and branches, with a tally of their cost."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+
+
+class Machine(NamedTuple):
+    width: int
+    """The 32-bit numbers in a vector register."""
+    registers: int
+
+
+@functools.cache
+def type_of(dtype: np.dtype, count: int = 1) -> str:
+    bits = 1 if dtype == BOOL else 8 * dtype.itemsize
+    scalar = {32: "float", 64: "double"}[bits] if dtype.kind == "f" else f"i{bits}"
+    return scalar if count == 1 else f"<{count} x {scalar}>"
+
+
+class Number(NamedTuple):
+    """A scalar, or a vector of `count`: of members, or of neighbours along an axis."""
+
+    text: str
+    dtype: np.dtype
+    count: int = 1  # type: ignore[assignment]
+    constant: Any = None
+
+    @property
+    def type(self) -> str:
+        return type_of(self.dtype, self.count)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def constant(value: Any, dtype: np.dtype) -> Number:
+    value = np.asarray(value).astype(dtype).item()
+    return Number(
+        f"0x{struct.pack('>d', value).hex()}" if dtype.kind == "f" else str(int(value)), dtype, 1, value
+    )
+
+
+def listed(values: Sequence[int]) -> Number:
+    return Number(f"<{', '.join(f'i32 {k}' for k in values)}>", INT32, len(values))
+
+
+class Sum(NamedTuple):
+    """An index that is not known yet: `offset` plus numbers times their factors. Adding to it emits no code."""
+
+    offset: int
+    terms: tuple[tuple[Number, int], ...]
+
+    def __add__(self, other: Any) -> "Sum":
+        offset, terms = other if isinstance(other, Sum) else (other, ())
+        return Sum(self.offset + offset, self.terms + terms)
+
+    def __mul__(self, factor: Any) -> "Sum":
+        return Sum(self.offset * factor, tuple((number, k * factor) for number, k in self.terms if factor))
+
+    __radd__ = __add__
+
+
+Index = int | Sum
+Place = Sequence[Index]
+
+
+@functools.cache
+def ramp(count: int) -> Sum:
+    """The indices 0 to `count` − 1 at once."""
+    return Sum(0, ((listed(range(count)), 1),) * (count > 1))
+
+
+def count_of(*indices: Index) -> int:
+    return max((number.count for i in indices if isinstance(i, Sum) for number, _ in i.terms), default=1)
+
+
+class Code:
+    """`work` guesses the cycles that the function takes, by which layouts are compared."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.work, self.trips = machine, 0.0, 1.0
+        self.lines, self.declarations, self.label = ["start:"], dict[str, None](), "start"
+        self.open_loops: list[list[int]] = []
+        """The first and, once it is closed, the last line of each loop around this point."""
+        self.known: dict[Any, Any] = {}
+        """What this basic block has computed since it last wrote to memory."""
+
+    def registers(self, dtype: np.dtype, count: int) -> int:
+        return -(-count * max(dtype.itemsize, 4) // (4 * max(self.machine.width, 2)))
+
+    def line(self, text: str, cycles: float = 0) -> None:
+        self.lines.append(text)
+        self.work += self.trips * cycles
+
+    def emit(self, text: str, dtype: np.dtype, count: int = 1, cycles: float = 0.35) -> Number:
+        if text not in self.known:
+            self.known[text] = result = Number(f"%v{len(self.lines)}", dtype, count)
+            self.line(f"{result.text} = {text}", cycles * self.registers(dtype, count))
+        return self.known[text]
+
+    def call(self, name: str, dtype: np.dtype, count: int, *arguments: Any, cycles: float = 0.35) -> Number:
+        """LLVM declares its own intrinsics, given the types of the arguments."""
+        return self.emit(
+            f"call {type_of(dtype, count)} @{name}({', '.join(map(str, arguments))})", dtype, count, cycles
+        )
+
+    def splat(self, x: Number, count: int) -> Number:
+        if x.count == count:
+            return x
+        assert x.count == 1, "Vectors of members and vectors of neighbours never meet."
+        if x.constant is not None:
+            return Number(f"splat ({x})", x.dtype, count, x.constant)
+        first = self.emit(f"insertelement {type_of(x.dtype, count)} poison, {x}, i32 0", x.dtype, count, 0)
+        return self.emit(
+            f"shufflevector {first}, {first.type} poison, <{count} x i32> zeroinitializer", x.dtype, count, 0
+        )
+
+    def shuffle(self, x: Number, y: Number, picks: Sequence[int]) -> Number:
+        """Elements of two vectors laid end to end."""
+        if len(picks) == 1:
+            return self.emit(
+                f"extractelement {(x, y)[picks[0] // x.count]}, i32 {picks[0] % x.count}", x.dtype
+            )
+        return self.emit(f"shufflevector {x}, {y}, {listed(picks)}", x.dtype, len(picks))
+
+    def vector(self, scalars: Sequence[Number]) -> Number:
+        if len(scalars) == 1:
+            return scalars[0]
+        result = Number("poison", scalars[0].dtype, len(scalars))
+        for k, x in enumerate(scalars):
+            result = self.emit(f"insertelement {result}, {x}, i32 {k}", x.dtype, len(scalars))
+        return result
+
+    def scalars(self, x: Number) -> list[Number]:
+        return [self.shuffle(x, x, [k]) for k in range(x.count)] if x.count > 1 else [x]
+
+    def number(self, index: Index) -> Number:
+        """The index, computed. Scalar indices have 64 bits like addresses, and vectors of them 32."""
+        offset, terms = Sum(0, ()) + index
+        total = constant(offset, INT64)
+        for number, factor in sorted(terms, key=lambda term: term[0].count):
+            if number.count > total.count:
+                total = self.splat(self.emit(f"trunc {total} to i32", INT32, 1, 0), number.count)
+            cycles = 0.3 * (number.count > 1)
+            if factor != 1:
+                times = self.splat(constant(factor, number.dtype), number.count)
+                number = self.emit(f"mul nsw {number}, {times.text}", number.dtype, number.count, cycles)
+            if total.constant != 0:
+                number = self.emit(f"add nsw {total}, {number.text}", number.dtype, number.count, cycles)
+            total = number
+        return total
+
+    def begin(self, label: str) -> None:
+        self.label = label
+        self.known.clear()
+        self.line(f"{label}:")
+
+    @contextmanager
+    def when(self, condition: Number, share: float = 1.0) -> Iterator[None]:
+        """Code that runs if the condition holds, which it is thought to in a `share` of cases."""
+        name, trips = f"b{len(self.lines)}", self.trips
+        self.line(f"br {condition}, label %{name}, label %{name}.end", 2)
+        self.begin(name)
+        self.trips *= share
+        yield
+        self.line(f"br label %{name}.end")
+        self.begin(f"{name}.end")
+        self.trips = trips
+
+    @contextmanager
+    def repeating(self, trips: float) -> Iterator[str]:
+        """Code that is run again by a jump to the label that this yields."""
+        name, before = f"b{len(self.lines)}", self.trips
+        self.line(f"br label %{name}", 1)
+        self.open_loops.append([len(self.lines)] * 2)
+        self.begin(name)
+        self.trips *= trips
+        yield name
+        self.open_loops.pop()[1], self.trips = len(self.lines), before
+
+    def loop(
+        self, count: int, body: Callable[[Index, list[Number]], Any], state: Sequence[Number] = ()
+    ) -> list[Number]:
+        """`state = body(i, state)` for each i below `count`, with the state in registers."""
+        if count < 2:
+            return (count and body(0, list(state))) or list(state)
+        entry, first = self.label, [constant(0, INT64), *state]
+        with self.repeating(count) as name:
+            top = len(self.lines)
+            i, *now = (Number(f"%v{top + k}", x.dtype, x.count) for k, x in enumerate(first))
+            self.lines += [""] * len(first)
+            state = body(Sum(0, ((i, 1),)), now) or []
+            following = self.emit(f"add nuw nsw {i}, 1", INT64)
+            for k, (x, y) in enumerate(zip(first, [following, *state], strict=True)):
+                self.lines[top + k] = (
+                    f"%v{top + k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
+                )
+            again = self.emit(f"icmp ult {following}, {count}", BOOL, 1, 0)
+            self.line(f"br {again}, label %{name}, label %{name}.end")
+        self.begin(f"{name}.end")
+        return list(state)

@@ -1,0 +1,129 @@
+"""Loops and branches. Their state is overwritten in place, and where members disagree, under a mask."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ncjax.kernel.arithmetic import any_lane, apply, clamped
+from ncjax.kernel.arrays import Array, Buffer
+from ncjax.kernel.builder import Builder
+from ncjax.kernel.code import BOOL, Index, Number, constant
+from ncjax.kernel.program import Program, Value, carry_of, varying_in_loop, varying_outputs
+from ncjax.kernel.views import along, view
+
+if TYPE_CHECKING:
+    from ncjax.kernel.scope import Scope
+
+_GUESSED_TURNS = 100
+
+
+def overwrite(b: Builder, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:
+    """Write all arrays of one shape in one pass. One that would read what is overwritten by then is copied first."""
+    passes: dict[Any, list[tuple[Buffer, Array]]] = defaultdict(list)
+    for buffer, array in sorted(zip(buffers, arrays, strict=True), key=lambda pair: -pair[0].size):
+        if array is not buffer:
+            passes[buffer.shape, buffer.varying].append((buffer, array))
+    written = set()
+    for pairs in passes.values():
+        targets = {buffer for buffer, _ in pairs}
+        written |= {buffer.memory for buffer in targets}
+        for k, (buffer, array) in enumerate(pairs):
+            if any(memory in written and source not in targets for memory, source in array.reads):
+                pairs[k] = buffer, b.stored(array)
+    for pairs in passes.values():
+        b.assign(*pairs)
+
+
+@contextmanager
+def _only(b: Builder, members: Number, share: float = 1.0) -> Iterator[None]:
+    """Code for these members alone, which is skipped if there are none."""
+    outer = b.mask
+    with b.when(any_lane(b, members), share):
+        b.mask = members if members.count > 1 else outer
+        yield
+    b.mask = outer
+
+
+def _among_active(b: Builder, members: Number) -> Number:
+    return apply(b, "and", members, b.mask) if b.mask and members.count > 1 else members
+
+
+def _enter(scope: "Scope") -> tuple[list[Array], list[Buffer], list[bool]]:
+    """A loop's constants, its carry in memory that it may overwrite, and which of its operands vary."""
+    flags, span = varying_in_loop(scope.step, [x.varying for x in scope.operands]), carry_of(scope.step)
+    carry = [scope.claim(k, flags[k]) for k in range(span.start, span.stop)]
+    return [scope.b.cheap(x) for x in scope.operands[: span.start]], carry, flags
+
+
+def scan(
+    scope: "Scope",
+    outs: Sequence[Value],
+    *,
+    body: Program,
+    fixed: int,
+    carried: int,
+    length: int,
+    reverse: bool,
+) -> list[Array]:
+    b, (constants, carry, flags) = scope.b, _enter(scope)
+    # Short rows that all members share are quicker to compute beforehand, in vectors.
+    xs = [
+        x if x.varying or x.size >= length * b.machine.width else b.cheap(x)
+        for x in scope.operands[fixed + carried :]
+    ]
+    ys = [
+        b.buffer(out.shape, out.dtype, flag)
+        for out, flag in zip(outs[carried:], body.varying(flags)[carried:])
+    ]
+
+    def turn(i: Index, _: list[Number]) -> None:
+        i = i * -1 + (length - 1) if reverse else i
+        rows = [
+            view(b, x, x.shape[1:], along(range(1, len(x.shape))), [i] + [0] * len(x.shape[1:])) for x in xs
+        ]
+        results = scope.run(body, [*constants, *carry, *rows], carry)
+        overwrite(b, [*carry, *(b.part(y, [i], y.shape[1:]) for y in ys)], results)
+
+    b.loop(length, turn)
+    return [*carry, *ys]
+
+
+def while_loop(
+    scope: "Scope", outs: Sequence[Value], *, test: Program, body: Program, fixed: int, carried: int
+) -> list[Array]:
+    """What all members share, such as a counter, stays shared. Each keeps a copy of it from its own last turn."""
+    b, (constants, carry, flags) = scope.b, _enter(scope)
+    diverges = test.varying(flags)[0]
+    kept = [
+        b.stored(x, True) if diverges and not x.varying and scope.is_used(out) else x
+        for x, out in zip(carry, outs)
+    ]
+    going = b.stored(b.single((), (diverges and b.mask) or constant(True, BOOL), diverges))
+    with b.repeating(_GUESSED_TURNS) as again:
+        members = apply(b, "and", b.at(going, ()), b.at(scope.run(test, [*constants, *carry])[0], ()))
+        b.put(going, (), members)
+        with _only(b, members):
+            overwrite(b, carry, scope.run(body, [*constants, *carry], carry))
+            overwrite(b, kept, carry)
+            b.line(f"br label %{again}")
+            b.begin(f"{again}.unreachable")
+    return list(kept)
+
+
+def cond(scope: "Scope", outs: Sequence[Value], *, branches: Sequence[Program]) -> list[Array]:
+    """An operand that some branch passes on unchanged lends its memory to the result."""
+    b, flags = scope.b, varying_outputs(scope.step, [x.varying for x in scope.operands])
+    passed = {p.inputs.index(v) + 1: k for p in branches for k, v in enumerate(p.outputs) if v in p.inputs}
+    lenders = {k: source for source, k in passed.items() if scope.operands[source].varying == flags[k]}
+    lent = {k: scope.claim(source, flags[k]) for k, source in lenders.items()}
+    results = [lent.get(k) or b.buffer(out.shape, out.dtype, flags[k]) for k, out in enumerate(outs)]
+    which, operands = (
+        b.number(clamped(b, b.at(scope.operands[0], ()), len(branches) - 1)[0]),
+        scope.operands[1:],
+    )
+    for k, branch in enumerate(branches):
+        members = _among_active(b, apply(b, "eq", which, constant(k, which.dtype)))
+        with _only(b, members, 1 if members.count > 1 else 1 / len(branches)):
+            overwrite(b, results, scope.run(branch, operands, list(lent.values())))
+    return list(results)

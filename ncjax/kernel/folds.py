@@ -1,0 +1,237 @@
+"""Products and reductions: one routine, which keeps a tile of running totals in registers."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ncjax.kernel.arithmetic import apply, convert, select
+from ncjax.kernel.arrays import Array, Buffer
+from ncjax.kernel.builder import Builder
+from ncjax.kernel.code import INT32, INT64, Index, Number, Place, Sum, constant, ramp
+from ncjax.kernel.program import Shape, Value
+from ncjax.kernel.views import along, elementwise, reshape, view
+
+Factor = tuple[Array, Sequence[int | None]]
+"""An operand, with its own axis for each axis of the result and then each axis that is folded."""
+Totals = list[Number]
+_RUN = 512
+"""The terms that are added in a row. A longer sum is taken in such runs, or it would lose its digits."""
+
+
+def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Factor]) -> Array:
+    """Combine the product of the factors over the trailing axes, whose lengths are `over`."""
+    space, varying = (*out.shape, *over), any(x.varying for x, _ in factors)
+    is_single = math.prod(over) == 1 and (len(factors) == 2 or name != "add")  # 0 + x has no negative zero.
+    axis = None if varying or is_single else _vector_axis(b, space, len(out.shape), factors)
+    terms = [view(b, _prepared(b, x, axes, space, axis, varying), space, along(axes)) for x, axes in factors]
+    if is_single:
+        terms = [
+            reshape(
+                b,
+                elementwise(b, "convert_element_type", Value(space, out.dtype), x)
+                if x.dtype != out.dtype
+                else x,
+                out.shape,
+            )
+            for x in terms
+        ]
+        return elementwise(b, "mul", out, *terms) if len(terms) == 2 else terms[0]
+    result = b.buffer(out.shape, out.dtype, varying, -1 if axis is None or axis >= len(out.shape) else axis)
+    _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors))
+    return result
+
+
+def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor]) -> int | None:
+    """The axis along which vectors take the fewest cycles, with what gathers and sums across them cost."""
+
+    def cycles(axis: int | None) -> float:
+        work = math.prod(space) * (1 + sum(x.cost for x, _ in factors if x.size == math.prod(space)) / 3)
+        if axis is None:
+            return work
+        gathered = sum(x.size * x.friction[own] for x, axes in factors if (own := axes[axis]) is not None)
+        return work * b.vectors_for(space[axis]) + 2 * gathered + 6 * math.prod(space[:rank]) * (axis >= rank)
+
+    return min([None, *(a for a in reversed(range(len(space))) if space[a] > 1)], key=cycles)
+
+
+def _prepared(
+    b: Builder, x: Array, axes: Sequence[int | None], space: Shape, axis: int | None, varying: bool
+) -> Array:
+    inner, is_reused = None if axis is None else axes[axis], x.size < math.prod(space)
+    if is_reused and inner is not None and (x.cost or x.friction[inner]):
+        return b.stored(x, inner=inner)
+    return b.cheap(x) if is_reused or x.varying != varying else x
+
+
+def _tile(b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor]) -> dict[int, int]:
+    """How many numbers a tile spans along each of two axes, chosen so that each load serves several totals."""
+    units = {a: -(-result.shape[a] // (b.machine.width if a == axis else 1)) for a in result.axes}
+    free = [[a for a in units if axes[a] is None and units[a] > 1][-1:] for _, axes in factors]
+    chosen = list(dict.fromkeys([*itertools.chain(*free), *reversed(units)]))[:2]
+    registers = b.registers(
+        result.dtype, b.lanes if result.varying else 1 if axis is None else b.machine.width
+    )
+    cost = sum(x.cost for x, _ in factors if all(a is not None for a in _))
+    most = max(1, min(b.machine.registers * 3 // 4 // registers, 32 // (1 + cost)))
+
+    def cycles(sizes: Sequence[int]) -> float:
+        loads = sum(math.prod(n for a, n in zip(chosen, sizes) if axes[a] is not None) for _, axes in factors)
+        each = max(4 / registers, math.prod(sizes) / 2, loads / 2) + loads / 8 + 0.5
+        return (
+            each * math.prod(-(-units[a] // n) for a, n in zip(chosen, sizes)) * (1 + math.prod(sizes) / 200)
+        )
+
+    options = itertools.product(*(range(1, min(units[a], 8) + 1) for a in chosen))
+    return dict(zip(chosen, min((sizes for sizes in options if math.prod(sizes) <= most), key=cycles)))
+
+
+@dataclass
+class _Fold:
+    b: Builder
+    name: str
+    result: Buffer
+    space: Shape
+    terms: Sequence[Array]
+    axis: int | None
+
+    def fill(self, tile: dict[int, int], chosen: Sequence[Sequence[Index]] = ()) -> None:
+        """The last tile along an axis overlaps the one before it, so that one piece of code serves all."""
+        b, a = self.b, len(chosen)
+        if a == len(self.result.shape):
+            places = list(itertools.product(*chosen))
+            for place, total in zip(places, self._totals(places)):
+                b.put(self.result, place, total)
+            return
+        length, unit = self.space[a], self._unit(a)
+        span = min(length, tile.get(a, 1) * unit)
+
+        def one(i: Index, _: Totals) -> None:
+            start = i * span
+            if length % span:
+                start = Sum(0, ((apply(b, "min", b.number(start), constant(length - span, INT64)), 1),))
+            self.fill(
+                tile, [*chosen, [start + min(k, span - unit) + ramp(unit) for k in range(0, span, unit)]]
+            )
+
+        b.loop(-(-length // span), one)
+
+    def _unit(self, a: int) -> int:
+        return min(self.space[a], self.b.machine.width) if a == self.axis else 1
+
+    def _totals(self, places: Sequence[Place]) -> Totals:
+        """A small tile keeps several totals for each place, so that no addition waits for the one before."""
+        b, rank = self.b, len(self.result.shape)
+        axes = sorted(
+            (a for a in range(rank, len(self.space)) if self.space[a] != 1), key=lambda a: a == self.axis
+        )
+        count = b.lanes if self.result.varying else 1 if self.axis is None else self._unit(self.axis)
+        steps = self.space[axes[-1]] // self._unit(axes[-1]) if axes else 1
+        ways = max(1, min(4 // len(places), steps // 4, 12 // (1 + sum(x.cost for x in self.terms))))
+        places = [[*place, *[0] * (len(self.space) - rank)] for place in places]
+        totals = self._over(axes, places, [b.splat(self._identity, count)] * (ways * len(places)))
+        while len(totals) > len(places):
+            totals = [
+                *totals[len(places) : -len(places)],
+                *self._merged(totals[: len(places)], totals[-len(places) :]),
+            ]
+        return [self._across(total) for total in totals] if self.axis in axes else totals
+
+    def _over(self, axes: Sequence[int], places: Sequence[Place], totals: Totals) -> Totals:
+        if not axes:
+            return list(map(self._join, totals, places))
+        b, a, n = self.b, axes[0], len(places)
+
+        def moved(i: Index) -> list[Place]:
+            return [[*place[:a], i + ramp(unit), *place[a + 1 :]] for place in places]
+
+        unit, ways = self._unit(a), len(totals) // n
+        if len(axes) > 1:
+            inner = math.prod(self.space[c] // self._unit(c) for c in axes[1:])
+            return self._loop(self.space[a], inner, lambda i, t: self._over(axes[1:], moved(i), t), totals)
+        turns = self.space[a] // unit // ways
+
+        def turn(i: Index, totals: Totals) -> Totals:
+            return self._over((), [p for k in range(ways) for p in moved((i * ways + k) * unit)], totals)
+
+        totals = self._loop(turns, 1, turn, totals)
+        for first in range(turns * ways * unit, self.space[a], unit):
+            start = min(
+                first, self.space[a] - unit
+            )  # The last vector overlaps, and its first lanes are left out.
+            joined = self._over((), moved(start), totals[:n])
+            if start < first:
+                is_new = apply(b, "ge", b.number(ramp(unit)), constant(first - start, INT32))
+                joined = [select(b, is_new, new, old) for new, old in zip(joined, totals)]
+            totals = [*totals[n:], *joined]
+        return totals
+
+    def _loop(
+        self, count: int, terms: int, body: Callable[[Index, Totals], Totals], totals: Totals
+    ) -> Totals:
+        b, run = self.b, max(1, _RUN // max(terms, 1))
+        runs = count // run if count * terms > 2 * _RUN and self.name == "add" else 0
+
+        def one_run(i: Index, totals: Totals) -> Totals:
+            zeros = [b.splat(self._identity, total.count) for total in totals]
+            return self._merged(totals, b.loop(run, lambda j, t: body(i * run + j, t), zeros))
+
+        return b.loop(count - runs * run, lambda j, t: body(runs * run + j, t), b.loop(runs, one_run, totals))
+
+    def _join(self, total: Number, place: Place) -> Number:
+        b, is_float = self.b, total.dtype.kind == "f"
+        numbers = [convert(b, b.at(x, place), total.dtype) for x in self.terms]
+        if len(numbers) == 2 and is_float:
+            return apply(b, "fmuladd", *numbers, total)
+        return apply(b, self.name, total, apply(b, "mul", *numbers) if len(numbers) == 2 else numbers[0])
+
+    def _merged(self, first: Totals, second: Totals) -> Totals:
+        return [apply(self.b, self.name, x, y) for x, y in zip(first, second)]
+
+    def _across(self, x: Number) -> Number:
+        while x.count > 1:
+            half, filling = 1 << (x.count - 1).bit_length() - 1, self.b.splat(self._identity, x.count)
+            x = apply(self.b, self.name, *(self.b.shuffle(x, filling, range(k, k + half)) for k in (0, half)))
+        return x
+
+    @property
+    def _identity(self) -> Number:
+        dtype = self.result.dtype
+        low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (
+            np.iinfo(dtype).min,
+            np.iinfo(dtype).max,
+        )
+        return constant({"mul": 1, "and": -1, "max": low, "min": high}.get(self.name, 0), dtype)
+
+
+def _reduction(name: str) -> Callable[..., Array]:
+    def reduce(b: Builder, out: Value, x: Array, *, axes: Sequence[int]) -> Array:
+        kept = [a for a in range(len(x.shape)) if a not in axes]
+        return fold(b, name, out, tuple(x.shape[a] for a in sorted(axes)), [(x, [*kept, *sorted(axes)])])
+
+    return reduce
+
+
+def _dot(
+    b: Builder, out: Value, x: Array, y: Array, *, dimension_numbers: Any, precision: Any = None
+) -> Array:
+    summed, shared = dimension_numbers
+    left, right = (
+        [a for a in range(len(z.shape)) if a not in (*summed[k], *shared[k])] for k, z in enumerate((x, y))
+    )
+    factors = [
+        (x, [*shared[0], *left, *[None] * len(right), *summed[0]]),
+        (y, [*shared[1], *[None] * len(left), *right, *summed[1]]),
+    ]
+    return fold(b, "or" if out.dtype == bool else "add", out, tuple(x.shape[a] for a in summed[0]), factors)
+
+
+FOLDS: dict[str, Callable[..., Array]] = {
+    "dot_general": _dot,
+    "reduce_sum": _reduction("add"),
+    "reduce_prod": _reduction("mul"),
+    **{f"reduce_{name}": _reduction(name) for name in ("max", "min", "and", "or", "xor")},
+}

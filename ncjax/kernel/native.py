@@ -1,0 +1,47 @@
+"""LLVM: the host's vectors, text to machine code, and machine code into memory."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ncjax.kernel.code import Machine
+
+_VECTORS = {"avx512f": Machine(16, 32), "avx": Machine(8, 16), "neon": Machine(4, 32)}
+
+
+@functools.cache
+def _features() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.get_host_cpu_features()
+
+
+def host() -> Machine:
+    """Any width gives right results on any processor, since LLVM splits or scalarises what it lacks."""
+    return next((machine for name, machine in _VECTORS.items() if _features().get(name)), Machine(4, 16))
+
+
+def _target() -> Any:
+    options = dict(features=_features().flatten(), cpu=llvm.get_host_cpu_name(), opt=2, jit=True)
+    return llvm.Target.from_default_triple().create_target_machine(**options)
+
+
+def compiled(text: str) -> bytes:
+    """An object file. The text is in vectors already, so LLVM's vectorisers would only take time."""
+    with _target() as target, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        with llvm.create_pass_builder(target, tuning) as passes, passes.getModulePassManager() as manager:
+            manager.run(module, passes)
+        return target.emit_object(module)
+
+
+def loaded(code: bytes) -> Any:
+    """An engine that holds the object file in executable memory until it is closed."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,98 @@
+"""A function for one member as a flat list of steps, and what can be told from that list alone."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Flags = tuple[bool, ...]
+
+
+class Unsupported(NotImplementedError):
+    """The reason why a function has no kernel."""
+
+
+@dataclass(eq=False)
+class Value:
+    shape: Shape
+    dtype: np.dtype
+    constant: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Step(NamedTuple):
+    """One operation. A loop or a branch has programs among its `params`."""
+
+    name: str
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    params: dict[str, Any]
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    """Two programs compute the same if their `repr`s are equal."""
+
+    inputs: Sequence[Value]
+    steps: Sequence[Step]
+    outputs: Sequence[Value]
+    _digest: str = ""
+    _varying: dict[Flags, Flags] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        numbers: dict[Value, int] = {}
+
+        def named(values: Sequence[Value]) -> list[Any]:
+            bits = (v.constant is not None and v.constant.tobytes() for v in values)
+            return [
+                (numbers.setdefault(v, len(numbers)), v.shape, v.dtype.str, b) for v, b in zip(values, bits)
+            ]
+
+        if not self._digest:
+            steps = [Step("", self.inputs, self.outputs, {}), *self.steps]
+            listing = [(s.name, named(s.inputs), named(s.outputs), s.params) for s in steps]
+            self._digest = hashlib.sha256(repr(listing).encode()).hexdigest()
+        return self._digest
+
+    def varying(self, flags: Sequence[bool]) -> Flags:
+        """Which outputs differ between members, given which inputs do."""
+        if (flags := tuple(flags)) not in self._varying:
+            marked = {value for value, flag in zip(self.inputs, flags, strict=True) if flag}
+            for step in self.steps:
+                found = varying_outputs(step, [value in marked for value in step.inputs])
+                marked.update(value for value, flag in zip(step.outputs, found) if flag)
+            self._varying[flags] = tuple(value in marked for value in self.outputs)
+        return self._varying[flags]
+
+
+def varying_outputs(step: Step, flags: Sequence[bool]) -> Sequence[bool]:
+    if step.name == "cond":
+        return [flags[0] or any(f) for f in zip(*(p.varying(flags[1:]) for p in step.params["branches"]))]
+    if step.name not in ("scan", "while"):
+        return [any(flags)] * len(step.outputs)
+    flags, carry = varying_in_loop(step, flags), carry_of(step)
+    if step.name == "scan":
+        return [*flags[carry], *step.params["body"].varying(flags)[len(flags[carry]) :]]
+    return [flag or step.params["test"].varying(flags)[0] for flag in flags[carry]]
+
+
+def varying_in_loop(step: Step, flags: Sequence[bool]) -> list[bool]:
+    """Which of a loop's operands differ between the members that are still going round."""
+    flags, carry = list(flags), carry_of(step)
+    while (grown := [a or b for a, b in zip(flags[carry], step.params["body"].varying(flags))]) != flags[
+        carry
+    ]:
+        flags[carry] = grown
+    return flags
+
+
+def carry_of(step: Step) -> slice:
+    """A loop's operands are its constants, then this carry, then any arrays that it scans."""
+    return slice(step.params["fixed"], step.params["fixed"] + step.params["carried"])

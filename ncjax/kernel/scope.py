@@ -1,0 +1,126 @@
+"""Going through a program's steps: the table of rules, which arrays to store, and which may be overwritten."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ncjax.kernel import arithmetic, control, indexing
+from ncjax.kernel.arrays import Array, Buffer
+from ncjax.kernel.builder import Builder
+from ncjax.kernel.folds import FOLDS
+from ncjax.kernel.program import Program, Step, Value
+from ncjax.kernel.views import VIEWS, elementwise
+
+_READING: dict[str, Callable[..., Array]] = {  # (builder, result, *operands, **params)
+    **VIEWS,
+    **FOLDS,
+    "dynamic_slice": indexing.dynamic_slice,
+    "gather": indexing.gather,
+}
+_UPDATING: dict[str, Callable[..., list[Array]]] = {  # (scope, results, **params)
+    "dynamic_update_slice": indexing.dynamic_update_slice,
+    **{f"scatter{kind}": indexing.scatter for kind in ("", "_add", "_sub", "_mul", "_min", "_max")},
+    "scan": control.scan,
+    "while": control.while_loop,
+    "cond": control.cond,
+}
+RULES = dict.fromkeys(arithmetic.NAMES, arithmetic.apply) | arithmetic.OPERATIONS | _READING | _UPDATING
+
+_CHEAP = 4
+"""An array that costs no more is computed again in each loop that needs it."""
+_DEEPEST = 60
+"""Elements are computed by recursion, which must end before Python's limit."""
+
+
+class Scope:
+    """One run through a program. It may overwrite the buffers that it is `lent`, and those that it makes."""
+
+    step: Step
+    operands: list[Array]
+
+    def __init__(self, b: Builder, lent: Sequence[Buffer] = ()) -> None:
+        self.b, self._lent, self._born = b, lent, len(b.lines)
+        self._live: dict[Value, Array] = {}
+
+    def run(self, program: Program, arrays: Sequence[Array], lent: Sequence[Buffer] = ()) -> list[Array]:
+        self.b.line("")  # So that what is made from here on is younger than all before.
+        return Scope(self.b, lent)._evaluate(program, arrays)
+
+    def _evaluate(self, program: Program, arrays: Sequence[Array]) -> list[Array]:
+        self._last_use, self._most = _last_uses(program), _most_costs(program)
+        self._define(program.inputs, arrays)
+        for number, self.step in enumerate(program.steps):
+            self.operands = list(map(self._lookup, self.step.inputs))
+            for value in self.step.inputs:
+                if self._last_use[value] == number:
+                    self._live.pop(value, None)
+            self._define(self.step.outputs, self._apply(*self.step))
+        return list(map(self._lookup, program.outputs))
+
+    def _lookup(self, value: Value) -> Array:
+        return self._live[value] if value.constant is None else self.b.table(value.constant)
+
+    def _apply(
+        self, name: str, _: Sequence[Value], outs: Sequence[Value], params: dict[str, Any]
+    ) -> list[Array]:
+        if not any(out.size for out in outs):
+            return [self.b.buffer(out.shape, out.dtype, False) for out in outs]
+        if name in _UPDATING:
+            return _UPDATING[name](self, outs, **params)
+        if name in _READING:
+            return [_READING[name](self.b, outs[0], *self.operands, **params)]
+        return [elementwise(self.b, name, outs[0], *self.operands, **params)]
+
+    def _define(self, values: Sequence[Value], arrays: Sequence[Array]) -> None:
+        for value, array in zip(values, arrays, strict=True):
+            if not self.is_used(value):
+                continue
+            if value.size == 1:  # It stays in a register.
+                array = self.b.single(value.shape, self.b.at(array, [0] * len(value.shape)), array.varying)
+            elif array.cost > self._most.get(value, array.cost) or array.depth > _DEEPEST:
+                array = self.b.stored(array)
+            self._live[value] = array
+
+    def is_used(self, value: Value) -> bool:
+        return value in self._last_use
+
+    def claim(self, k: int, varying: bool) -> Buffer:
+        """Operand k in memory that the step may overwrite: its own if nothing as large still reads it."""
+        x, b = self.operands[k], self.b
+        owned = isinstance(x, Buffer) and x.is_whole and (x in self._lent or x.memory.born >= self._born)
+        if isinstance(x, Buffer) and owned and x.varying == varying:
+            others = [*self._live.values(), *self.operands[:k], *self.operands[k + 1 :]]
+            readers = dict.fromkeys(other for other in others if x.memory in other.memories)
+            if all(reader.size < x.size for reader in readers):
+                copies = {reader: b.stored(reader) for reader in readers}
+                self._live = {value: copies.get(array, array) for value, array in self._live.items()}
+                self.operands = [copies.get(array, array) for array in self.operands]
+                return x
+        self.operands[k] = copy = b.stored(x, varying, inner=-1)
+        return copy
+
+
+@functools.lru_cache(64)
+def _last_uses(program: Program) -> dict[Value, int]:
+    uses = [*(step.inputs for step in program.steps), program.outputs]
+    return {value: number for number, values in enumerate(uses) for value in values}
+
+
+@functools.lru_cache(64)
+def _most_costs(program: Program) -> dict[Value, int]:
+    """For each value that several loops read, the most that it may cost without being stored."""
+    loops: dict[Value, set[Any]] = defaultdict(set)
+    reread = set()
+    for value in program.outputs:
+        loops[value].add(value.shape)  # Results of one shape are written in one pass.
+    for step in reversed(program.steps):
+        out, is_view = step.outputs[0], step.name in ("transpose", "reshape", "squeeze", "broadcast_in_dim")
+        is_elementwise = step.name in arithmetic.NAMES
+        loop = next(iter(loops[out])) if is_elementwise and len(loops[out]) == 1 else out
+        for value in step.inputs:
+            loops[value].add(loop if value.shape == out.shape else out)
+            grows = (is_view or is_elementwise) and value.size < out.size
+            if grows or step.name in ("dot_general", "scan", "while") or (is_view and out in reread):
+                reread.add(value)
+    return {value: 0 if value in reread else _CHEAP for value, readers in loops.items() if len(readers) > 1}

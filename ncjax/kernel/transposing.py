@@ -1,0 +1,77 @@
+"""Copies between a row for each member and a vector of members for each element, by shuffles of whole rows."""
+
+from ncjax.kernel.arithmetic import convert
+from ncjax.kernel.arrays import Array, Buffer
+from ncjax.kernel.builder import Builder
+from ncjax.kernel.code import INT64, Index, Number, Place, Sum, ramp
+
+WORTH_COMPILING = 100_000
+"""Fewer numbers than this, in a whole call, are gathered one by one, which takes far less code."""
+
+
+def has_rows(array: Array) -> bool:
+    """Whether each member's elements are adjacent in memory, so that one load could fetch several."""
+    return isinstance(array, Buffer) and array.varying and any(array.strides[a] == 1 for a in array.axes[-1:])
+
+
+def copy(b: Builder, target: Buffer, source: Array) -> None:
+    """`b.assign`, but several times quicker if one of the two has rows."""
+    rows = target if has_rows(target) else source
+    if (
+        not (isinstance(rows, Buffer) and has_rows(rows))
+        or rows.size < 3
+        or b.trips * b.lanes * rows.size < WORTH_COMPILING
+    ):
+        return b.assign((target, source))
+    axis = rows.axes[-1]
+    length = min(rows.shape[axis], b.lanes, 16)
+    whole, rest = divmod(rows.shape[axis], length)
+    starts = [Sum(0, ((convert(b, number, INT64), 1),)) for number in b.scalars(b.number(rows.origin))]
+
+    def move(place: Place, first: Index, count: int) -> None:
+        places = [[*place[:axis], first + k, *place[axis + 1 :]] for k in range(count)]
+        within = sum((i * stride for i, stride in zip(places[0], rows.strides)), ramp(count))
+        if rows is target:
+            columns = [b.splat(b.at(source, each), b.lanes) for each in places]
+            for start, row in zip(starts, _transposed(b, columns)):
+                b.store(rows.memory, start + within, row)
+        else:
+            loaded = [b.load(rows.memory, rows.dtype, start + within) for start in starts]
+            for each, column in zip(places, _transposed(b, loaded)):
+                b.put(target, each, column)
+
+    def along(place: Place) -> None:
+        b.loop(whole, lambda i, _: move(place, i * length, length))
+        if rest:
+            move(place, whole * length, rest)
+
+    return b.each(rows.shape, rows.axes[:-1], False, along)
+
+
+def _transposed(b: Builder, rows: list[Number]) -> list[Number]:
+    height, width = len(rows), rows[0].count
+    if height == 1:
+        return b.scalars(rows[0])
+    if width == 1:
+        return [b.vector(rows)]
+    tall, wide = (1 << (n - 1).bit_length() for n in (height, width))  # The filling is shuffled out again.
+    rows = [b.shuffle(row, row, [k % width for k in range(wide)]) for row in rows]
+    packed = _interleaved(b, [rows[k % height] for k in range(tall)], max(tall, wide))
+    spots = [divmod(column * tall, packed[0].count) for column in range(width)]
+    return [b.shuffle(packed[k], packed[k], range(first, first + height)) for k, first in spots]
+
+
+def _interleaved(b: Builder, rows: list[Number], most: int) -> list[Number]:
+    """The rows' elements, column after column, in vectors of at `most` that many."""
+    if (half := len(rows) // 2) == 0:
+        return rows
+    found = []
+    for x, y in zip(_interleaved(b, rows[:half], most), _interleaved(b, rows[half:], most)):
+        picks = [
+            side + first + k
+            for first in range(0, x.count, half)
+            for side in (0, x.count)
+            for k in range(half)
+        ]
+        found += [b.shuffle(x, y, picks[first : first + most]) for first in range(0, len(picks), most)]
+    return found

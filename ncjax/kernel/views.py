@@ -1,0 +1,164 @@
+"""Operations that only compute indices, and elementwise ones. Neither kind stores its result."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ncjax.kernel import arithmetic
+from ncjax.kernel.arrays import Array, Buffer, dense_strides, elsewhere, is_varying
+from ncjax.kernel.builder import Builder
+from ncjax.kernel.code import Index, Number, Place
+from ncjax.kernel.program import Shape, Value
+
+Steps = Sequence[tuple[int, int] | None]
+"""For each axis of a view, the axis of the array that it moves along and by how much; `None` stands still."""
+
+
+def view(b: Builder, x: Array, shape: Shape, steps: Steps, starts: Place = ()) -> Array:
+    steps, starts = [step if n > 1 else None for step, n in zip(steps, shape)], starts or [0] * len(x.shape)
+    if isinstance(x, Buffer):
+        strides = tuple(x.strides[step[0]] * step[1] if step else 0 for step in steps)
+        return b.over(x.memory, x.dtype, shape, x.offset(starts), strides)
+
+    def element(place: Place) -> Number:
+        source: list[Index] = list(starts)
+        for i, step in zip(place, steps):
+            if step:
+                source[step[0]] += i * step[1]
+        return b.at(x, source)
+
+    friction = [(x.friction[step[0]] if step[1] == 1 else len(x.reads)) if step else 0 for step in steps]
+    return Array(
+        shape, x.dtype, x.varying or is_varying(*starts), element, x.cost, x.depth + 1, elsewhere(x), friction
+    )
+
+
+def along(axes: Sequence[int | None]) -> Steps:
+    return [None if a is None else (a, 1) for a in axes]
+
+
+def elementwise(b: Builder, name: str, out: Value, *arrays: Array, **params: Any) -> Array:
+    varying = any(x.varying for x in arrays)
+    arrays = tuple(
+        x if x.shape == out.shape else broadcast(b, x, out.shape, range(len(x.shape))) for x in arrays
+    )
+    arrays = tuple(
+        b.cheap(x, 2) if varying and not x.varying else x for x in arrays
+    )  # Else it would be scalar.
+
+    def element(place: Place) -> Number:
+        return arithmetic.apply(b, name, *(b.at(x, place) for x in arrays), to=out.dtype, **params)
+
+    distinct = dict.fromkeys(arrays)
+    cost, depth = (
+        arithmetic.cost(name, params) + sum(x.cost for x in distinct),
+        1 + max(x.depth for x in arrays),
+    )
+    reads = frozenset[Any]().union(*(x.reads for x in arrays))
+    friction = [min(sum(each), len(reads)) for each in zip(*(x.friction for x in distinct))]
+    return Array(out.shape, out.dtype, varying, element, cost, depth, reads, friction)
+
+
+def broadcast(b: Builder, x: Array, shape: Shape, axes: Sequence[int]) -> Array:
+    steps = along(
+        [axes.index(a) if a in axes and x.shape[axes.index(a)] > 1 else None for a in range(len(shape))]
+    )
+    return view(b, b.cheap(x) if math.prod(shape) > x.size else x, shape, steps)
+
+
+def reshape(b: Builder, x: Array, shape: Shape) -> Array:
+    """Axes can be split where they are. To merge them, they must lie in memory one within the other."""
+    if (steps := _splitting(x.shape, shape)) is not None:
+        return view(b, x, shape, steps)
+    unit = x.strides[x.axes[-1]] if isinstance(x, Buffer) else 0
+    if not isinstance(x, Buffer) or any(x.strides[a] != dense_strides(x.shape, -1, unit)[a] for a in x.axes):
+        return reshape(b, b.stored(x, inner=-1), shape)
+    return b.over(x.memory, x.dtype, shape, x.origin, dense_strides(shape, -1, unit))
+
+
+def _splitting(old: Shape, new: Shape) -> Steps | None:
+    axes, left = (a for a, n in enumerate(old) if n > 1), 1
+    steps: list[tuple[int, int] | None] = []
+    for n in new:
+        if n > 1 and left == 1:
+            left = old[axis := next(axes)]
+        if left % n:
+            return None
+        left //= n
+        steps.append((axis, left) if n > 1 else None)
+    return steps
+
+
+def _reshape(b: Builder, out: Value, x: Array, *, dimensions: Sequence[int] = ()) -> Array:
+    return reshape(
+        b,
+        view(b, x, tuple(x.shape[a] for a in dimensions), along(dimensions)) if dimensions else x,
+        out.shape,
+    )
+
+
+def _slice(
+    b: Builder, out: Value, x: Array, *, start_indices: Shape, limit_indices: Shape, strides: Shape = ()
+) -> Array:
+    return view(
+        b, x, out.shape, list(enumerate(strides or [1] * len(x.shape))), list(map(int, start_indices))
+    )
+
+
+def _rev(b: Builder, out: Value, x: Array, *, dimensions: Sequence[int]) -> Array:
+    steps = [(a, -1 if a in dimensions else 1) for a in range(len(x.shape))]
+    return view(b, x, x.shape, steps, [(n - 1) * (a in dimensions) for a, n in enumerate(x.shape)])
+
+
+def _iota(b: Builder, out: Value, *, dtype: Any, shape: Shape, dimension: int) -> Array:
+    return Array(
+        out.shape,
+        out.dtype,
+        False,
+        lambda place: arithmetic.convert(b, b.number(place[dimension]), out.dtype),
+    )
+
+
+def _concatenate(b: Builder, out: Value, *parts: Array, dimension: int) -> Array:
+    varying = any(part.varying for part in parts)
+    inner = min(reversed(range(len(out.shape))), key=lambda a: sum(b.slowness(p, a) * p.size for p in parts))
+    result = b.buffer(out.shape, out.dtype, varying, -1 if varying else inner)
+    for part, start in zip(parts, itertools.accumulate((part.shape[dimension] for part in parts), initial=0)):
+        b.assign(
+            (b.part(result, [start * (a == dimension) for a in range(len(out.shape))], part.shape), part)
+        )
+    return result
+
+
+def _pad(b: Builder, out: Value, x: Array, filling: Array, *, padding_config: Sequence[Shape]) -> Array:
+    """A negative margin is cut off afterwards."""
+    lows, highs, gaps = (
+        ([int(n) for n in column] for column in zip(*padding_config)) if x.shape else ([], [], [])
+    )
+    shape = tuple(n - min(low, 0) - min(high, 0) for n, low, high in zip(out.shape, lows, highs))
+    result = b.buffer(shape, out.dtype, x.varying or filling.varying)
+    b.assign((result, broadcast(b, filling, shape, ())))
+    inside = view(b, result, x.shape, [(a, gap + 1) for a, gap in enumerate(gaps)], [max(n, 0) for n in lows])
+    b.assign((inside, x))  # type: ignore[arg-type]
+    return b.part(result, [max(-n, 0) for n in lows], out.shape)
+
+
+def _windows(b: Builder, out: Value, x: Array, *, sizes: Shape, strides: Shape, dilations: Shape) -> Array:
+    return view(b, b.cheap(x), out.shape, [*enumerate(strides), *enumerate(dilations)])
+
+
+VIEWS: dict[str, Callable[..., Array]] = {
+    "broadcast_in_dim": lambda b, out, x, *, shape, broadcast_dimensions: broadcast(
+        b, x, out.shape, broadcast_dimensions
+    ),
+    "transpose": lambda b, out, x, *, permutation: view(b, x, out.shape, along(permutation)),
+    "squeeze": lambda b, out, x, *, dimensions: reshape(b, x, out.shape),
+    "reshape": _reshape,
+    "slice": _slice,
+    "rev": _rev,
+    "iota": _iota,
+    "concatenate": _concatenate,
+    "pad": _pad,
+    "windows": _windows,
+}

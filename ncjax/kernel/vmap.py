@@ -1,0 +1,47 @@
+"""The public face of the kernel generator."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from ncjax.kernel.lowering import Options, leave_to_xla
+from ncjax.kernel.primitive import in_kernel
+
+options = jax.make_user_context(Options())
+"""JAX traces a jitted function again when this changes."""
+
+
+def vmap(
+    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, strict: bool = False
+) -> Callable[..., Any]:
+    """`jax.vmap`, compiled on a CPU to one native loop that runs on every core.
+
+    The results are `jax.vmap`'s up to rounding, with the same random bits. XLA does the work where there is no
+    kernel, or where XLA is faster; the `ncjax` logger says which and why, at `INFO`.
+
+    Args:
+        fun: A function for one member. It is traced, as under `jax.jit`.
+        in_axes: As for `jax.vmap`.
+        out_axes: As for `jax.vmap`.
+        strict: Insist on the kernel, or raise `NotImplementedError` with the operation and its line.
+
+    >>> def collatz(n):
+    ...     step = lambda s: (jnp.where(s[0] % 2, 3 * s[0] + 1, s[0] // 2), s[1] + 1)
+    ...     return jax.lax.while_loop(lambda s: s[0] > 1, step, (n, 0))[1]
+    >>> nc.vmap(collatz)(jnp.array([1, 6, 27])).tolist()
+    [0, 8, 111]
+    """
+
+    @functools.wraps(fun)
+    def member(*args: Any, **kwargs: Any) -> Any:
+        chosen = options.value._replace(strict=strict or options.value.strict)
+        if chosen.plain or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            leave_to_xla(chosen, "a call inside nc.plain_jax() or jax.disable_jit()")
+            return fun(*args, **kwargs)
+        return in_kernel(lambda: fun(*args, **kwargs), chosen)
+
+    return jax.vmap(member, in_axes, out_axes)
