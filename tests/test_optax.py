@@ -8,7 +8,7 @@ from support import KEY, XOR, assert_close, assert_identical
 
 import ncjax as nc
 
-NET = nc.Network((2, 3, 1))
+NET = nc.Network((2, 1))
 
 
 def error(params):
@@ -101,9 +101,9 @@ def noisy():
 
 
 def test_with_rbg_keys_a_member_has_the_weights_and_noise_of_its_seed():
-    key, net, seeds = jax.random.key(0, impl="unsafe_rbg"), nc.Network((2, 1)), [0, 1] * 32
-    alone = nc.train(jax.random.fold_in(key, 1), net, noisy(), XOR, epochs=2).last_params
-    result = nc.sweep(key, net, noisy(), {"seed": seeds}, XOR, epochs=2)
+    key, seeds = jax.random.key(0, impl="unsafe_rbg"), [0, 1] * 32
+    alone = nc.train(jax.random.fold_in(key, 1), NET, noisy(), XOR, epochs=2).last_params
+    result = nc.sweep(key, NET, noisy(), {"seed": seeds}, XOR, epochs=2)
     assert_close([result[i].last_params for i in (1, 63)], [alone] * 2, 1e-5)
 
 

@@ -12,7 +12,7 @@ from support import KEY, XOR, assert_close, member_key
 
 import ncjax as nc
 
-NET = nc.Network((2, 3, 1))
+NET = nc.Network((2, 1))
 
 
 def train(net=NET, rule=None, key=KEY, **options):
