@@ -58,6 +58,8 @@ UNSUITED = {
     "One addition, a million members": partial(plain, jnp.add, (), (2**20,)),
     "One addition of long rows, 64": partial(plain, jnp.add, (2**16,), (64, 2**16)),
     "Softmax of 1000, 2048": partial(plain, lambda a, b: jax.nn.softmax(a * b), (), (2048, 1000)),
+    "Sorting 4,000, 8": partial(plain, lambda _, b: jnp.sort(b), (), (8, 4000)),
+    "Matrix times vector of 300, 64": partial(plain, lambda x, w: w @ x, (300,), (64, 300, 300)),
     "Sorting 20,000, 8": partial(plain, lambda _, b: jnp.sort(b), (), (8, 20_000)),
     "Transposing 512 × 512, 16": partial(plain, lambda _, b: b.T, (), (16, 512, 512)),
 }

@@ -152,5 +152,6 @@ def check(seed, jit):
     each = [alone(*(x if a is None else x[i] for x, a in zip(arrays, axes))) for i in range(members)]
     expected = [np.stack(column) for column in zip(*each)]
     for chosen_layout in pick(rng, LAYOUTS[:4]), pick(rng, [*LAYOUTS[4:], (4, 8), (4, 2)]):
+        chosen_layout = (*chosen_layout, bool(rng.integers(2)))
         found = in_kernel(alone, arrays, tuple(axes), chosen_layout)
         assert_same(found, expected, 1e-30, f"for seed {seed} in layout {chosen_layout}")

@@ -39,7 +39,7 @@ _INSTRUCTIONS = {  # For floats, signed integers, and unsigned ones or booleans.
     "fma": ("@fma", "", ""),
 }
 _CYCLES = {"fdiv": 4, "@sqrt": 5, "@maximum": 1, "@minimum": 1}
-_FROM_C = "acos acosh asin asinh atan atan2 atanh cbrt cosh lgamma sinh".split()  # noqa: SIM905
+_FROM_C = ("cbrt", "lgamma")
 _FROM_C_IN_FLOAT64 = ("sin", "cos", "tan", "pow")
 
 

@@ -11,6 +11,7 @@ from ncjax.kernel.arithmetic import apply, convert
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import INT32, INT64, Index, Machine, Number, Sum, constant, ramp
+from ncjax.kernel.orientation import handicaps
 from ncjax.kernel.program import Flags, Program, Shape, Unsupported, Value
 from ncjax.kernel.scope import Scope
 from ncjax.kernel.views import reshape
@@ -40,14 +41,16 @@ class Block(NamedTuple):
     tables: list[np.ndarray]
     arena: int
     cycles: float
+    waiting: float
+    """The share of the cycles that wider vectors would not add to."""
 
 
-def generate(program: Program, grid: Grid, layout: Layout, machine: Machine) -> Block:
+def generate(program: Program, grid: Grid, layout: Layout, machine: Machine, calls: int) -> Block:
     b = Builder(
-        machine, layout.lanes, 1 + len(program.outputs) + len(program.inputs)
+        machine, layout.lanes, 1 + len(program.outputs) + len(program.inputs), handicaps(program)
     )  # The first is the job.
     member, count = _member(b, grid.sizes, layout)
-    b.trips = count
+    b.trips = count * calls
 
     def own(number: int, value: Value, mapped: Sequence[bool]) -> Buffer:
         sizes, place = ([a for a, flag in zip(each, mapped) if flag] for each in (grid.sizes, member))
@@ -68,7 +71,7 @@ def generate(program: Program, grid: Grid, layout: Layout, machine: Machine) -> 
     if len(b.lines) > _MOST_LINES:
         raise Unsupported("a program this long")
     text, arena = b.finish()
-    return Block(layout, count, text, b.tables, arena, b.work / count)
+    return Block(layout, count, text, b.tables, arena, b.work / b.trips, b.waiting / max(b.work, 1))
 
 
 def _member(b: Builder, sizes: Shape, layout: Layout) -> tuple[list[Index], int]:

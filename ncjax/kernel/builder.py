@@ -8,21 +8,23 @@ import numpy as np
 
 from ncjax.kernel.arithmetic import convert, select
 from ncjax.kernel.arrays import Array, Buffer, Memory, dense_strides, is_varying
-from ncjax.kernel.code import BOOL, Code, Index, Machine, Number, Place, Sum, constant, ramp, type_of
+from ncjax.kernel.code import BOOL, ROLLED, Code, Index, Machine, Number, Place, Sum, constant, ramp, type_of
+from ncjax.kernel.orientation import Handicaps
 from ncjax.kernel.program import Shape, Unsupported
 
 _BYTE = np.dtype(np.uint8)
 _SMALL, _STACK_BYTES = 16, 2**16
 """Buffers of so few elements go on the stack, from where LLVM moves them to registers, up to so many bytes."""
-_SCATTERED = 2.0
+_SCATTERED = 1.5
 """The cycles to gather or scatter one number."""
 
 
 class Builder(Code):
     """The function takes a table of `%pointers` to XLA's buffers, and an `%arena` for its own."""
 
-    def __init__(self, machine: Machine, lanes: int, pointers: int) -> None:
+    def __init__(self, machine: Machine, lanes: int, pointers: int, handicaps: Handicaps) -> None:
         super().__init__(machine)
+        self._handicaps = handicaps
         self.lanes, self.mask = lanes, None  # type: int, Number | None
         self.tables: list[np.ndarray] = []
         """Constants, which follow the other `pointers`."""
@@ -179,6 +181,13 @@ class Builder(Code):
         self.assign((copy, array))
         return copy
 
+    def inner_for(self, shape: Shape, varying: bool) -> int:
+        """The axis to have innermost in an array that a loop keeps."""
+        axes = [] if varying else [a for a in reversed(range(len(shape))) if shape[a] > 1]
+        return min(
+            axes, key=lambda a: self.vectors_for(shape[a]) * self._handicaps.get((shape, a), 1), default=-1
+        )
+
     def slowness(self, array: Array, axis: int) -> float:
         """The cycles for one element, in vectors along this axis."""
         return (2 + array.cost / 3) * self.vectors_for(array.shape[axis]) + _SCATTERED * array.friction[
@@ -206,7 +215,7 @@ class Builder(Code):
             size = max(size, living[-1][1])
         head = "define void @run(ptr noalias %pointers, i64 %block, ptr noalias align 64 %arena) nounwind {"
         return "\n".join(
-            [*self.declarations, head, self.lines[0], *lines, *self.lines[1:], "ret void", "}"]
+            [*self.declarations, head, self.lines[0], *lines, *self.lines[1:], "ret void", "}", ROLLED]
         ), size
 
 

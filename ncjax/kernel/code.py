@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
+_HOT = 50_000
+_UNROLLED = 128
+"""A hot loop is unrolled if that makes no more instructions than this."""
+ROLLED = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
+"""The mark of any other loop. Unrolling them all would double the time to compile."""
 
 
 class Machine(NamedTuple):
@@ -85,7 +90,8 @@ class Code:
     """`work` guesses the cycles that the function takes, by which layouts are compared."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.work, self.trips = machine, 0.0, 1.0
+        self.machine, self.work, self.waiting, self.trips = machine, 0.0, 0.0, 1.0
+        self._length = 0
         self.lines, self.declarations, self.label = ["start:"], dict[str, None](), "start"
         self.open_loops: list[list[int]] = []
         """The first and, once it is closed, the last line of each loop around this point."""
@@ -95,9 +101,18 @@ class Code:
     def registers(self, dtype: np.dtype, count: int) -> int:
         return -(-count * max(dtype.itemsize, 4) // (4 * max(self.machine.width, 2)))
 
+    def is_hot(self, numbers: int) -> bool:
+        """Whether work on so many numbers here is worth long code, which takes time to compile."""
+        return self.trips * numbers >= _HOT
+
     def line(self, text: str, cycles: float = 0) -> None:
         self.lines.append(text)
         self.work += self.trips * cycles
+        self._length += cycles > 0
+
+    def wait(self, cycles: float) -> None:
+        """Count cycles in which the processor waits for a result, however wide its vectors are."""
+        self.work, self.waiting = self.work + self.trips * cycles, self.waiting + self.trips * cycles
 
     def emit(self, text: str, dtype: np.dtype, count: int = 1, cycles: float = 0.35) -> Number:
         if text not in self.known:
@@ -191,18 +206,24 @@ class Code:
         """`state = body(i, state)` for each i below `count`, with the state in registers."""
         if count < 2:
             return (count and body(0, list(state))) or list(state)
-        entry, first = self.label, [constant(0, INT64), *state]
+        entry, first, length = self.label, [constant(0, INT64), *state], self._length
         with self.repeating(count) as name:
             top = len(self.lines)
             i, *now = (Number(f"%v{top + k}", x.dtype, x.count) for k, x in enumerate(first))
             self.lines += [""] * len(first)
             state = body(Sum(0, ((i, 1),)), now) or []
-            following = self.emit(f"add nuw nsw {i}, 1", INT64)
+            following = self.emit(f"add nuw nsw {i}, 1", INT64, 1, 0)
             for k, (x, y) in enumerate(zip(first, [following, *state], strict=True)):
                 self.lines[top + k] = (
                     f"%v{top + k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
                 )
             again = self.emit(f"icmp ult {following}, {count}", BOOL, 1, 0)
-            self.line(f"br {again}, label %{name}, label %{name}.end")
+            unrolled = count * (self._length - length)
+            is_unrolled = unrolled <= _UNROLLED and self.is_hot(1)
+            self.line(
+                f"br {again}, label %{name}, label %{name}.end" + ", !llvm.loop !0" * (not is_unrolled),
+                not is_unrolled,
+            )
+        self._length = length + unrolled if is_unrolled else self._length
         self.begin(f"{name}.end")
         return list(state)

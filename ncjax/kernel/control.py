@@ -9,13 +9,14 @@ from ncjax.kernel.arithmetic import any_lane, apply, clamped
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import BOOL, Index, Number, constant
-from ncjax.kernel.program import Program, Value, carry_of, varying_in_loop, varying_outputs
+from ncjax.kernel.program import GUESSED_TURNS, Program, Value, carry_of, varying_in_loop, varying_outputs
 from ncjax.kernel.views import along, view
 
 if TYPE_CHECKING:
     from ncjax.kernel.scope import Scope
 
-_GUESSED_TURNS = 100
+_WORTH_TURNING = 2**16
+"""A larger table is read where it lies, since each block would make a copy of its own."""
 
 
 def overwrite(b: Builder, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:
@@ -53,7 +54,14 @@ def _enter(scope: "Scope") -> tuple[list[Array], list[Buffer], list[bool]]:
     """A loop's constants, its carry in memory that it may overwrite, and which of its operands vary."""
     flags, span = varying_in_loop(scope.step, [x.varying for x in scope.operands]), carry_of(scope.step)
     carry = [scope.claim(k, flags[k]) for k in range(span.start, span.stop)]
-    return [scope.b.cheap(x) for x in scope.operands[: span.start]], carry, flags
+    return [_lasting(scope.b, x) for x in scope.operands[: span.start]], carry, flags
+
+
+def _lasting(b: Builder, x: Array) -> Array:
+    """Fit to be read at every turn."""
+    inner = b.inner_for(x.shape, x.varying)
+    is_awry = inner >= 0 and x.friction[inner] and x.size <= _WORTH_TURNING
+    return b.stored(x, inner=inner) if x.cost or (is_awry and not b.open_loops) else x
 
 
 def scan(
@@ -73,7 +81,9 @@ def scan(
         for x in scope.operands[fixed + carried :]
     ]
     ys = [
-        b.buffer(out.shape, out.dtype, flag)
+        b.buffer(
+            out.shape, out.dtype, flag, 1 + inner if (inner := b.inner_for(out.shape[1:], flag)) >= 0 else -1
+        )
         for out, flag in zip(outs[carried:], body.varying(flags)[carried:])
     ]
 
@@ -100,13 +110,13 @@ def while_loop(
         for x, out in zip(carry, outs)
     ]
     going = b.stored(b.single((), (diverges and b.mask) or constant(True, BOOL), diverges))
-    with b.repeating(_GUESSED_TURNS) as again:
+    with b.repeating(GUESSED_TURNS) as again:
         members = apply(b, "and", b.at(going, ()), b.at(scope.run(test, [*constants, *carry])[0], ()))
         b.put(going, (), members)
         with _only(b, members):
             overwrite(b, carry, scope.run(body, [*constants, *carry], carry))
             overwrite(b, kept, carry)
-            b.line(f"br label %{again}")
+            b.line(f"br label %{again}, !llvm.loop !0")
             b.begin(f"{again}.unreachable")
     return list(kept)
 
@@ -117,7 +127,10 @@ def cond(scope: "Scope", outs: Sequence[Value], *, branches: Sequence[Program]) 
     passed = {p.inputs.index(v) + 1: k for p in branches for k, v in enumerate(p.outputs) if v in p.inputs}
     lenders = {k: source for source, k in passed.items() if scope.operands[source].varying == flags[k]}
     lent = {k: scope.claim(source, flags[k]) for k, source in lenders.items()}
-    results = [lent.get(k) or b.buffer(out.shape, out.dtype, flags[k]) for k, out in enumerate(outs)]
+    results = [
+        lent.get(k) or b.buffer(out.shape, out.dtype, flags[k], b.inner_for(out.shape, flags[k]))
+        for k, out in enumerate(outs)
+    ]
     which, operands = (
         b.number(clamped(b, b.at(scope.operands[0], ()), len(branches) - 1)[0]),
         scope.operands[1:],

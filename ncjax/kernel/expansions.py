@@ -14,6 +14,9 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 
 from ncjax.kernel.program import Shape, Unsupported
 
+_LONGEST = 2**13
+"""Beyond this length, a sorting network is slow, and one running total loses digits."""
+
 EXPANSIONS: dict[str, Callable[..., Any]] = {
     "stack": lambda *x, axis: lax.concatenate([jnp.expand_dims(a, axis) for a in x], axis),
     "unstack": lambda x, *, axis: [lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])],
@@ -132,7 +135,7 @@ def _first_extreme(extreme: Callable[..., Array], x: Array, *, axes: Shape, inde
 
 
 def _cumulative(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
-    if x.shape[axis] > 2**14:  # One running total would lose digits.
+    if x.shape[axis] > _LONGEST:
         raise Unsupported(f"a cumulative operation over {x.shape[axis]} numbers")
     if not x.size:
         return x
@@ -172,7 +175,8 @@ def _ordered(x: Array) -> Array:
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
     """A stable argsort, by a bitonic network whose every comparator ascends, so that any length will do."""
-    length = keys[0].shape[axis]
+    if (length := keys[0].shape[axis]) > _LONGEST:
+        raise Unsupported(f"sorting {length} numbers")
     masks = [
         2**k - 1 if j == k else 2 ** (j - 1)
         for k in range(1, (length - 1).bit_length() + 1)

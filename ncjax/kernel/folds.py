@@ -41,7 +41,7 @@ def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Facto
         ]
         return elementwise(b, "mul", out, *terms) if len(terms) == 2 else terms[0]
     result = b.buffer(out.shape, out.dtype, varying, -1 if axis is None or axis >= len(out.shape) else axis)
-    _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors))
+    _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors, terms))
     return result
 
 
@@ -67,7 +67,9 @@ def _prepared(
     return b.cheap(x) if is_reused or x.varying != varying else x
 
 
-def _tile(b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor]) -> dict[int, int]:
+def _tile(
+    b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor], terms: Sequence[Array]
+) -> dict[int, int]:
     """How many numbers a tile spans along each of two axes, chosen so that each load serves several totals."""
     units = {a: -(-result.shape[a] // (b.machine.width if a == axis else 1)) for a in result.axes}
     free = [[a for a in units if axes[a] is None and units[a] > 1][-1:] for _, axes in factors]
@@ -75,8 +77,8 @@ def _tile(b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor
     registers = b.registers(
         result.dtype, b.lanes if result.varying else 1 if axis is None else b.machine.width
     )
-    cost = sum(x.cost for x, _ in factors if all(a is not None for a in _))
-    most = max(1, min(b.machine.registers * 3 // 4 // registers, 32 // (1 + cost)))
+    most = max(1, min(b.machine.registers * 3 // 4 // registers, 32 // (1 + sum(x.cost for x in terms))))
+    most = most if b.is_hot(terms[0].size) else 1
 
     def cycles(sizes: Sequence[int]) -> float:
         loads = sum(math.prod(n for a, n in zip(chosen, sizes) if axes[a] is not None) for _, axes in factors)

@@ -25,6 +25,8 @@ class Options(NamedTuple):
     strict: bool = False
     width: int | None = None
     lanes: int | None = None
+    calls: int = 10
+    """How often the kernel is thought to run, which decides where long code is worth compiling."""
 
 
 @dataclass(eq=False, repr=False)
@@ -56,21 +58,24 @@ def over(grid: Grid, function: Flat) -> Flat:
     return function
 
 
-def leave_to_xla(options: Options, reason: Any) -> None:
-    reason = " ".join(map(str, reason.args)) if isinstance(reason, Unsupported) else reason
+def leave_to_xla(options: Options, *reason: str) -> None:
     if options.strict:
-        raise Unsupported(f"nc.vmap has no kernel for {reason}. Without strict=True, XLA does the work.")
-    log.info("XLA does the work, since there is no kernel for %s.", reason)
+        raise Unsupported(
+            f"nc.vmap has no kernel for {' '.join(reason)}. Without strict=True, XLA does the work."
+        )
+    log.info("XLA does the work, since there is no kernel for %s.", " ".join(reason))
 
 
-def lowered(call: Call, grid: Grid, obstacle: str | None) -> Flat:
+def lowered(call: Call, grid: Grid) -> Flat:
+    options, cores = call.options, joblib.cpu_count()
+    machine = native.host()._replace(width=options.width or native.host().width)
     try:
-        if obstacle:
-            raise Unsupported(obstacle)
-        machine = native.host()._replace(width=call.options.width or native.host().width)
-        plan = planning.plan(call.program, grid, machine, joblib.cpu_count(), call.options.lanes)
+        plan = planning.plan(call.program, grid, machine, cores, options.lanes, options.calls)
     except Unsupported as reason:
-        leave_to_xla(call.options, reason)
+        leave_to_xla(options, *reason.args)
+        return over(grid, call)
+    if not (options.strict or options.lanes or planning.beats_xla(plan, call.program, grid, machine, cores)):
+        log.info("XLA does the work, since it is as fast on arrays this large, or on so little arithmetic.")
         return over(grid, call)
     lanes = plan.block.layout.lanes
     holds = f"{lanes} members" if lanes > 1 else "neighbours along an axis"

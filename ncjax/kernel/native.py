@@ -28,7 +28,7 @@ def _target() -> Any:
 
 
 def compiled(text: str) -> bytes:
-    """An object file. The text is in vectors already, so LLVM's vectorisers would only take time."""
+    """An object file. The text is in vectors already, and says which loops to unroll."""
     with _target() as target, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(target.target_data)
         module.verify()

@@ -1,13 +1,16 @@
 """Which layout is quickest, on how many threads, and whether XLA would be quicker still."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ncjax.kernel.blocks import Block, Grid, Layout, generate
 from ncjax.kernel.code import Machine
 from ncjax.kernel.program import Program
+from ncjax.kernel.rival import traffic, xla_cycles
 
-_CYCLES_TO_WAKE = 2e5
+_CYCLES_TO_CALL, _CYCLES_TO_WAKE = 2000, 1e5
+"""What XLA takes to call a kernel, and the least work that is worth another thread."""
 
 
 class Plan(NamedTuple):
@@ -16,17 +19,39 @@ class Plan(NamedTuple):
     cycles: float
 
 
-def plan(program: Program, grid: Grid, machine: Machine, cores: int, lanes: int | None) -> Plan:
-    """`lanes` overrides the choice."""
-    everyone = tuple(range(len(grid.sizes)))
+def plan(program: Program, grid: Grid, machine: Machine, cores: int, lanes: int | None, calls: int) -> Plan:
+    """The layouts are compared by writing each one out. `lanes` overrides the choice."""
+    everyone = tuple(a for a, size in enumerate(grid.sizes) if size > 1 or lanes)
+    is_open_ended = any(step.name == "while" for step in program.all_steps())
 
-    def tried(layout: Layout) -> Plan:
-        block = generate(program, grid, layout, machine)
-        workers = int(max(1, min(cores, block.count, block.count * block.cycles / _CYCLES_TO_WAKE)))
-        return Plan(block, workers, -(-block.count // workers) * block.cycles)
+    def tried(lanes: int, axes: Sequence[int]) -> Plan:
+        layout = Layout(lanes, tuple(axes)) if lanes > 1 and axes else Layout(1)
+        block = generate(program, grid, layout, machine, calls)
+        wanted = cores if is_open_ended else block.count * block.cycles / _CYCLES_TO_WAKE
+        workers = int(max(1, min(cores, block.count, wanted)))
+        return Plan(block, workers, -(-block.count // workers) * block.cycles * _cache_misses(block.arena))
 
-    if lanes:
-        return tried(Layout(lanes, everyone if lanes > 1 else ()) if everyone else Layout(1))
-    members = math.prod(grid.sizes)
-    layouts = [Layout(1)] + [Layout(machine.width, everyone)] * (members > 1)
-    return min(map(tried, layouts), key=lambda each: each.cycles)
+    def quickest(*plans: Plan) -> Plan:
+        return min(plans, key=lambda each: each.cycles)
+
+    share = -(-math.prod(grid.sizes) // cores)
+    width = min(machine.width, 1 << (share - 1).bit_length())
+    if lanes or width == 1:
+        return tried(lanes or 1, everyone)
+    # Along one axis of a grid, members share more, such as the order of their patterns.
+    choices = dict.fromkeys([*((a,) for a in everyone if 2 * grid.sizes[a] > width), everyone])
+    best = quickest(*(tried(width, axes) for axes in choices))
+    if best.block.waiting > 0.1 and share > width:
+        best = quickest(best, tried(2 * width, best.block.layout.axes))
+    return best if best.block.waiting > 0.3 and share >= width else quickest(best, tried(1, ()))
+
+
+def _cache_misses(arena: int) -> float:
+    return 1 + 0.04 * math.log2(max(1, arena / 2**14)) + 0.25 * math.log2(max(1, arena / 2**20))
+
+
+def beats_xla(plan: Plan, program: Program, grid: Grid, machine: Machine, cores: int) -> bool:
+    flags, members = [any(each) for each in grid.mapped], math.prod(grid.sizes)
+    moved = traffic([*program.inputs, *program.outputs], [*flags, *[True] * len(program.outputs)], members)
+    ours = _CYCLES_TO_CALL + plan.cycles + moved / plan.workers
+    return ours < 0.8 * (xla_cycles(program, flags, members, machine.width, cores) + moved / cores)

@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval as pe
 
 from ncjax.kernel.blocks import Grid
 from ncjax.kernel.expansions import EXPANSIONS
-from ncjax.kernel.lowering import Call, Flat, Options, leave_to_xla, lowered, over
+from ncjax.kernel.lowering import Call, Flat, Options, leave_to_xla, log, lowered, over
 from ncjax.kernel.program import Unsupported
 from ncjax.kernel.reading import read
 
@@ -78,7 +78,7 @@ def _eagerly(*arrays: Any, call: Call, grid: Grid) -> Sequence[jax.Array]:
     try:
         identity = repr(call.program), call.options, *call.jaxpr.in_avals, *call.jaxpr.out_avals
     except Unsupported as reason:
-        leave_to_xla(call.options, reason)
+        leave_to_xla(call.options, *reason.args)
         return over(grid, call)(*arrays)
     return _jitted(_Traced(identity, call), grid)(*arrays)
 
@@ -91,7 +91,9 @@ def _lowering(ctx: Any, *operands: Any, call: Call, grid: Grid) -> Any:
         obstacle = f"the platform {module.platforms[0]}"
     elif getattr(module.axis_context, "num_devices", 0) != 1:
         obstacle = "a program that is sharded over devices"
-    function = lowered(call, grid, obstacle) if math.prod(grid.sizes) else over(grid, call)
+    if obstacle:
+        leave_to_xla(call.options, obstacle)
+    function = lowered(call, grid) if math.prod(grid.sizes) and not obstacle else over(grid, call)
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
@@ -122,7 +124,7 @@ def _is_real(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
-def _of(call: Call, arrays: Sequence[Any], chosen: Sequence[int]) -> Flat:
+def _of(call: Flat, arrays: Sequence[Any], chosen: Sequence[int]) -> Flat:
     """The call's real results, as a function of the `chosen` arguments."""
 
     def function(*values: Any) -> list[jax.Array]:
@@ -167,10 +169,28 @@ def _transposed(cotangents: Sequence[Any], *arrays: Any, call: Call, grid: Grid)
     def backward(*a: Any) -> list[jax.Array]:
         return list(jax.vjp(_of(primal, a[:n], chosen), *(a[k] for k in chosen))[1](list(a[n:])))
 
-    both = Grid(grid.sizes, (*grid.mapped[:n], *[(True,) * len(grid.sizes)] * len(cotangents)))
-    found = dict(zip(linear, _bind(backward, both, [*point, *cotangents], call.options)))
-    shared = [[a for a, flag in enumerate(flags) if not flag] for flags in grid.mapped]
-    return [found[k].sum(shared[k]) if k in found else None for k in range(len(arrays))]
+    shared = [[a for a, flag in enumerate(grid.mapped[k]) if not flag] for k in chosen]
+    if _sums_too_much(primal, [k for k, axes in zip(chosen, shared) if axes]):
+        whole = over(Grid(grid.sizes, grid.mapped[:n]), primal)
+        found = jax.vjp(_of(whole, point, chosen), *(point[k] for k in chosen))[1](cotangents)
+    else:
+        both = Grid(grid.sizes, (*grid.mapped[:n], *[(True,) * len(grid.sizes)] * len(cotangents)))
+        found = [
+            each.sum(axes)
+            for each, axes in zip(_bind(backward, both, [*point, *cotangents], call.options), shared)
+        ]
+    return [dict(zip(linear, found)).get(k) for k in range(len(arrays))]
+
+
+def _sums_too_much(call: Call, shared: Sequence[int]) -> bool:
+    """A kernel finds each member's gradient of what they share. XLA sums them within its products."""
+    size = sum(call.jaxpr.in_avals[k].size for k in shared)
+    has_loop = any(equation.primitive.name == "scan" for equation in call.jaxpr.eqns)
+    if too_much := size > (2048 if has_loop else 128) and not call.options.strict:
+        log.info(
+            "XLA does the work of the gradient, since it is faster for %d numbers that members share.", size
+        )
+    return too_much
 
 
 def _pruned(used: Sequence[bool], *context: Any) -> Any:

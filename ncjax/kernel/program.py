@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 Flags = tuple[bool, ...]
+GUESSED_TURNS = 100
+"""Of a `while` loop, for comparing costs."""
 
 
 class Unsupported(NotImplementedError):
@@ -34,6 +36,12 @@ class Step(NamedTuple):
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     params: dict[str, Any]
+
+    @property
+    def programs(self) -> list["Program"]:
+        if self.name in ("scan", "while"):
+            return [self.params[name] for name in ("test", "body") if name in self.params]
+        return self.params.get("branches", [])
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +68,13 @@ class Program:
             listing = [(s.name, named(s.inputs), named(s.outputs), s.params) for s in steps]
             self._digest = hashlib.sha256(repr(listing).encode()).hexdigest()
         return self._digest
+
+    def all_steps(self) -> Iterator[Step]:
+        """Those inside loops and branches too."""
+        for step in self.steps:
+            yield step
+            for inner in step.programs:
+                yield from inner.all_steps()
 
     def varying(self, flags: Sequence[bool]) -> Flags:
         """Which outputs differ between members, given which inputs do."""

@@ -66,6 +66,7 @@ class Scope:
     ) -> list[Array]:
         if not any(out.size for out in outs):
             return [self.b.buffer(out.shape, out.dtype, False) for out in outs]
+        self.b.wait(arithmetic.cost(name, params) if name in arithmetic.NAMES else 8 * (name in FOLDS))
         if name in _UPDATING:
             return _UPDATING[name](self, outs, **params)
         if name in _READING:
@@ -89,7 +90,8 @@ class Scope:
         """Operand k in memory that the step may overwrite: its own if nothing as large still reads it."""
         x, b = self.operands[k], self.b
         owned = isinstance(x, Buffer) and x.is_whole and (x in self._lent or x.memory.born >= self._born)
-        if isinstance(x, Buffer) and owned and x.varying == varying:
+        inner = b.inner_for(x.shape, varying) if self.step.programs else None
+        if isinstance(x, Buffer) and owned and x.varying == varying and inner in (None, -1, *x.axes[-1:]):
             others = [*self._live.values(), *self.operands[:k], *self.operands[k + 1 :]]
             readers = dict.fromkeys(other for other in others if x.memory in other.memories)
             if all(reader.size < x.size for reader in readers):
@@ -97,7 +99,7 @@ class Scope:
                 self._live = {value: copies.get(array, array) for value, array in self._live.items()}
                 self.operands = [copies.get(array, array) for array in self.operands]
                 return x
-        self.operands[k] = copy = b.stored(x, varying, inner=-1)
+        self.operands[k] = copy = b.stored(x, varying, b.inner_for(x.shape, varying))
         return copy
 
 

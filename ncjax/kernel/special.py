@@ -25,6 +25,10 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "logistic": lambda x: 1 / (1 + 2 * _half_exp(-x)),
     "exp": lambda x: 2 * _half_exp(x),
+    "atanh": lambda x: _with_sign(abs(_log1p(2 * abs(x) / (1 - abs(x)))) / 2, x),
+    "atan": lambda x: _atan2(x, jnp.ones_like(x)),
+    "asin": lambda x: _atan2(x, lax.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: _atan2(lax.sqrt((1 - x) * (1 + x)), x),
     "tan": lambda x: lax.sin(x) / lax.cos(x),
     "sin": lambda x: jnp.where(x == 0, x, _sine(x, 0.0)),
     "cos": lambda x: _sine(x, 0.5),
@@ -198,6 +202,44 @@ def _sine(x: Array, phase: float) -> Array:
     r = (2 * turns - half_turns).astype(x.dtype)
     r = jnp.where(half_turns == 2 * jnp.rint(turns), r, -r)
     return r * _fitted(_sine_ratio, 0, 0.25, r * r)
+
+
+@formula
+def _sinh(x: Array) -> Array:
+    e, root = _expm1(abs(x)), lax.exp(abs(x) / 2)
+    return _with_sign(jnp.where(abs(x) < 20, (e + e / (e + 1)) / 2, root / 2 * root), x)
+
+
+@formula
+def _cosh(x: Array) -> Array:
+    root = lax.exp(abs(x) / 2)  # eˣ overflows before cosh x does.
+    return root / 2 * root + 0.5 / (root * root)
+
+
+@formula
+def _asinh(x: Array) -> Array:
+    a = abs(x)
+    return _with_sign(
+        jnp.where(a > 1e9, _log(a) + math.log(2), _log1p(a + a * a / (1 + lax.sqrt(1 + a * a)))), x
+    )
+
+
+@formula
+def _acosh(x: Array) -> Array:
+    return jnp.where(x > 1e9, _log(x) + math.log(2), _log1p(x - 1 + lax.sqrt(x - 1) * lax.sqrt(x + 1)))
+
+
+def _arctangent_ratio(q: float) -> float:
+    return math.atan(math.sqrt(q)) / math.sqrt(q)
+
+
+@formula
+def _atan2(y: Array, x: Array) -> Array:
+    low, high = lax.min(abs(x), abs(y)), lax.max(abs(x), abs(y))
+    t = jnp.where(low == high, lax.sign(high), low / high)
+    angle = t * _fitted(_arctangent_ratio, 0, 1, t * t)
+    angle = jnp.where(abs(y) > abs(x), np.pi / 2 - angle, angle)
+    return _with_sign(jnp.where(_bits(x) < 0, np.pi - angle, angle), y)
 
 
 def _erf_exponent(a: float) -> float:

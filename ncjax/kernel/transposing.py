@@ -5,9 +5,6 @@ from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import INT64, Index, Number, Place, Sum, ramp
 
-WORTH_COMPILING = 100_000
-"""Fewer numbers than this, in a whole call, are gathered one by one, which takes far less code."""
-
 
 def has_rows(array: Array) -> bool:
     """Whether each member's elements are adjacent in memory, so that one load could fetch several."""
@@ -17,11 +14,7 @@ def has_rows(array: Array) -> bool:
 def copy(b: Builder, target: Buffer, source: Array) -> None:
     """`b.assign`, but several times quicker if one of the two has rows."""
     rows = target if has_rows(target) else source
-    if (
-        not (isinstance(rows, Buffer) and has_rows(rows))
-        or rows.size < 3
-        or b.trips * b.lanes * rows.size < WORTH_COMPILING
-    ):
+    if not (isinstance(rows, Buffer) and has_rows(rows)) or rows.size < 3 or not b.is_hot(rows.size):
         return b.assign((target, source))
     axis = rows.axes[-1]
     length = min(rows.shape[axis], b.lanes, 16)

@@ -1,0 +1,37 @@
+"""Which axis of a loop's arrays lies innermost in memory, for vectors of neighbours to run along.
+
+The verdict is by shape, so that weights, their gradients and their momenta all lie alike.
+"""
+
+from collections.abc import Iterator
+
+from ncjax.kernel.program import Program, Shape, Step
+
+Handicaps = dict[tuple[Shape, int], float]
+"""How many times slower vectors are along an axis of arrays of one shape, for the way that they are used."""
+
+_INDEXED, _SUMMED = 16.0, 1.4
+
+
+def handicaps(program: Program) -> Handicaps:
+    found: Handicaps = {}
+    steps = list(program.all_steps())
+    turned = {s.outputs[0]: s for s in steps if s.name == "transpose"}
+    for step in steps:
+        for operand, axis, handicap in _uses(step):
+            value = step.inputs[operand]
+            if value in turned:
+                value, axis = turned[value].inputs[0], turned[value].params["permutation"][axis]
+            found[value.shape, axis] = max(handicap, found.get((value.shape, axis), 1))
+    return found
+
+
+def _uses(step: Step) -> Iterator[tuple[int, int, float]]:
+    if step.name == "dot_general":
+        for operand, axes in enumerate(step.params["dimension_numbers"][0]):
+            yield from ((operand, axis, _SUMMED) for axis in axes)
+    elif step.name in ("dynamic_slice", "gather", "dynamic_update_slice"):
+        sizes = step.params["slice_sizes"] if "slice_sizes" in step.params else step.inputs[1].shape
+        yield from ((0, axis, _INDEXED) for axis, size in enumerate(sizes) if size == 1)
+    elif step.name.startswith("scatter"):
+        yield from ((0, axis, _INDEXED) for axis in step.params["dimension_numbers"].inserted_window_dims)

@@ -1,0 +1,67 @@
+"""A hopeful guess at XLA's time, so that the kernel is used only where it is clearly faster."""
+
+import math
+from collections.abc import Sequence
+
+from ncjax.kernel import arithmetic
+from ncjax.kernel.program import GUESSED_TURNS, Program, Step, Value, varying_in_loop, varying_outputs
+
+_LAUNCH = 100
+"""The cycles to start one of XLA's own kernels."""
+_BYTES = 16
+"""What a core moves in a cycle."""
+_FREE = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "rev", "iota", "windows")
+
+
+def traffic(values: Sequence[Value], flags: Sequence[bool], members: int) -> float:
+    """The cycles to read or write these arrays."""
+    return (
+        sum(v.size * v.dtype.itemsize * (members if flag else 1) for v, flag in zip(values, flags)) / _BYTES
+    )
+
+
+def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int, cores: int) -> float:
+    varying, total = {value for value, flag in zip(program.inputs, flags) if flag}, 0.0
+    for step in program.steps:
+        flags = [value in varying for value in step.inputs]
+        found = varying_outputs(step, flags)
+        varying.update(value for value, flag in zip(step.outputs, found) if flag)
+        count = members if any(found) else 1
+        if step.programs:
+            flags = flags[1:] if step.name == "cond" else varying_in_loop(step, flags)
+            turns = step.params.get("length", 1 if step.name == "cond" else GUESSED_TURNS)
+            moved = _LAUNCH + traffic(step.programs[-1].outputs, found, members) / cores
+            total += turns * (moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs))
+        elif step.name in arithmetic.NAMES:
+            slowness = 4 if step.outputs[0].dtype == "uint64" else 1  # It hashes in a loop of several passes.
+            total += (
+                slowness
+                * arithmetic.cost(step.name, step.params)
+                * count
+                * step.outputs[0].size
+                / (3 * width * cores)
+            )
+        elif step.name not in _FREE:
+            total += (
+                _LAUNCH
+                + (traffic(step.outputs, found, members) + count * _own(step, flags, members, width)) / cores
+            )
+    return total
+
+
+def _own(step: Step, flags: Sequence[bool], members: int, width: int) -> float:
+    """One member's cycles. XLA's libraries reach their peak on long axes only."""
+    x, out = step.inputs[0], step.outputs[0]
+    if step.name == "dot_general":
+        (summed, _), (shared, _) = step.params["dimension_numbers"]
+        terms, batch = (math.prod(x.shape[a] for a in axes) for axes in (summed, shared))
+        sides = [
+            v.size / max(1, terms * batch) * (members if flag and not all(flags) else 1)
+            for v, flag in zip(step.inputs, flags)
+        ]
+        slowness = min(2 * width, 1 + 64 / max(1, min(terms, *sides)))
+        is_blocked = max(v.size for v in step.inputs) > 2**16 * batch  # For the cache, as ours is not.
+        return out.size * terms / (2 * width) * (0.5 if is_blocked else slowness)
+    if step.name.startswith("reduce"):
+        return x.size * x.dtype.itemsize / _BYTES + 8 * out.size
+    return 2.0 * out.size / max(1, out.shape[-1] // width if out.shape else 1)
