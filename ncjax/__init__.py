@@ -1,11 +1,10 @@
 """Train thousands of small neural networks at once, by backpropagation or by annealing."""
 
 from ncjax import plot, stop
-from ncjax.backend.layout import plain_jax
 from ncjax.data.dataset import Dataset, dataset
 from ncjax.data.scaling import standardize
 from ncjax.data.splits import split
-from ncjax.kernel.vmap import vmap
+from ncjax.kernel.vmap import plain_jax, vmap
 from ncjax.network.activations import Activation
 from ncjax.network.functions import accuracy, backprop, deltas, error, forward
 from ncjax.network.losses import Loss

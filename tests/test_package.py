@@ -98,7 +98,8 @@ def test_a_benchmark_prints_a_table(name, tmp_path):
 
 def test_imports_run_one_way():
     tiers = [
-        "backend kernel",
+        "kernel",
+        "backend",
         "runtime",
         "storage arguments extras",
         "data",

@@ -1,8 +1,5 @@
 """How a job is laid out on the hardware: one small rule, from the sizes of its arrays."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +8,7 @@ import numpy as np
 
 from ncjax.backend.products import FUSED, MATRIX, PLAIN, Products
 from ncjax.backend.xla import LANES, SHORTEST_LOOP
+from ncjax.kernel.vmap import options
 
 PIECE = 2048
 """The most patterns that pass through a network at once, which bounds the memory of its activities."""
@@ -18,27 +16,9 @@ PIECE = 2048
 _CROWD = 20
 """From this many members on, the fewest lanes beat taking the members one at a time."""
 
-_plain: ContextVar[bool] = ContextVar("plain", default=False)
-
-
-@contextlib.contextmanager
-def plain_jax() -> Iterator[None]:
-    """Within this block, train without any CPU tuning: the code that accelerators run.
-
-    The results agree up to rounding. It is a second opinion, and a way round a faulty compiler release.
-
-    >>> with nc.plain_jax():
-    ...     run = nc.train(jax.random.key(0), nc.Network((1, 1)), nc.momentum(0.1), ([[1]], [1]), epochs=2)
-    """
-    token = _plain.set(True)
-    try:
-        yield
-    finally:
-        _plain.reset(token)
-
 
 def is_tuned(platform: str) -> bool:
-    return platform == "cpu" and not _plain.get()
+    return platform == "cpu" and not options.value.plain
 
 
 @jax.tree_util.register_static

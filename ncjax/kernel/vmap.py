@@ -1,7 +1,6 @@
 """The public face of the kernel generator."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,13 +14,26 @@ options = jax.make_user_context(Options())
 """JAX traces a jitted function again when this changes."""
 
 
+@contextmanager
+def plain_jax() -> Iterator[None]:
+    """Within this block, XLA does all the work, with no CPU tuning: the code that accelerators run.
+
+    The results agree up to rounding. It is a second opinion, and a way round a faulty compiler release.
+
+    >>> with nc.plain_jax():
+    ...     run = nc.train(jax.random.key(0), nc.Network((1, 1)), nc.momentum(0.1), ([[1]], [1]), epochs=2)
+    """
+    with options(options.value._replace(plain=True)):
+        yield
+
+
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, strict: bool = False
 ) -> Callable[..., Any]:
     """`jax.vmap`, compiled on a CPU to one native loop that runs on every core.
 
-    The results are `jax.vmap`'s up to rounding, with the same random bits. XLA does the work where there is no
-    kernel, or where XLA is faster; the `ncjax` logger says which and why, at `INFO`.
+    The results are `jax.vmap`'s up to rounding, with the same random bits. XLA does the work where there is
+    no kernel, or where XLA is faster; the `ncjax` logger says which and why, at `INFO`.
 
     Args:
         fun: A function for one member. It is traced, as under `jax.jit`.
