@@ -1,4 +1,4 @@
-"""A dozen small models in plain JAX for one member, for `vmap_speed.py`. Each takes a key, and draws inside."""
+"""A dozen small models in plain JAX, for `vmap_speed.py`. Each takes one member's key, and draws inside."""
 
 import equinox as eqx
 import flax.linen as nn
@@ -199,6 +199,7 @@ def evolution(key, steps=200):
 
 
 MODELS = [
-    attention, gated_recurrent, ising, equinox_dropout, convolution, hamiltonian, k_means, q_learning, pendulum,
+    attention, gated_recurrent, ising, equinox_dropout, convolution, hamiltonian, k_means, q_learning,
+    pendulum,
     particle_filter, adaptive_steps, evolution,
 ]  # fmt: skip

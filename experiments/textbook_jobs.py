@@ -3,6 +3,8 @@
 Each returns `one(shared, own)`, its two arguments, and any rival other than `jax.vmap` of the same function.
 """
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from jax import lax
 
 jax.config.update("jax_num_cpu_devices", joblib.cpu_count())
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+FIRST = np.int32(0)
 
 
 def normal(*shape):
@@ -52,8 +55,13 @@ def in_chunks(f, x, d, size=16):
     if len(x) <= 2 * size:
         return f(x, d)
     size = max(k for k in range(1, size + 1) if len(x) % k == 0)
-    chunk = lambda i: (lax.dynamic_slice_in_dim(a, i * size, size) for a in (x, d))
-    add = lambda total, i: (jax.tree.map(jnp.add, total, f(*chunk(i))), None)
+
+    def chunk(i):
+        return (lax.dynamic_slice_in_dim(a, i * size, size) for a in (x, d))
+
+    def add(total, i):
+        return (jax.tree.map(jnp.add, total, f(*chunk(i))), None)
+
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, *chunk(0)))
     return lax.scan(add, zero, jnp.arange(len(x) // size))[0]
 
@@ -84,24 +92,33 @@ def descent(sizes, n, seeds, values, epochs, batch):
     params = jax.vmap(lambda key: recipe.init(key, sizes))(jax.random.split(KEY, seeds))
     params = [(w.swapaxes(1, 2).repeat(values, 0), t.repeat(values, 0)) for w, t in params]
     salts = [np.arange(seeds, dtype="u4").repeat(values)] if values == 1 else []
-    rival = lambda: recipe.on_every_core(recipe.descend, KEY, sizes, *data, etas, seeds, epochs, batch)
+
+    def rival():
+        return recipe.on_every_core(recipe.descend, KEY, sizes, *data, etas, seeds, epochs, batch)
+
     return one, data, (params, np.tile(etas, seeds), *salts), rival
 
 
 def annealing(sizes, n, seeds, values, epochs):
     """The job of `recipe.anneal`, on cached sums, for one hidden layer. It has no branches."""
-    moves = epochs * sum((a + 1) * b for a, b in zip(sizes, sizes[1:]))
-    row = lambda a, i: lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False)
-    under = lambda a: jnp.concatenate([a, -jnp.ones((1, n))])
+    moves = epochs * sum((a + 1) * b for a, b in itertools.pairwise(sizes))
 
-    def put(a, part, i, j=np.int32(0)):
+    def row(a, i):
+        return lax.dynamic_index_in_dim(a, i, keepdims=False, allow_negative_indices=False)
+
+    def under(a):
+        return jnp.concatenate([a, -jnp.ones((1, n))])
+
+    def put(a, part, i, j=FIRST):
         return lax.dynamic_update_slice(a, part.reshape(1, -1), (i, j), allow_negative_indices=False)
 
     def one(shared, own):
         (x, d), (params, heat, salt) = shared, own
         w1, w2 = (jnp.concatenate([w, t[:, None]], 1) for w, t in params)
         x, d, w2 = under(x.T), d.T + 0 * heat, w2.T
-        energy = lambda out: 0.5 * jnp.sum((d - jax.nn.sigmoid(out)) ** 2)
+
+        def energy(out):
+            return 0.5 * jnp.sum((d - jax.nn.sigmoid(out)) ** 2)
 
         def move(chain, draw):
             (w1, w2, s, y, out, e), (i, change, allowance) = chain, draw
@@ -114,7 +131,10 @@ def annealing(sizes, n, seeds, values, epochs):
             y1 = jnp.where(low, jax.nn.sigmoid(s1), y0)
             out1 = out + fan_out[:, None] * (y1 - y0) + above[:, None] * y0
             e1 = energy(out1)
-            pick = lambda new, old: jnp.where(e1 - e <= heat * allowance, new, old)
+
+            def pick(new, old):
+                return jnp.where(e1 - e <= heat * allowance, new, old)
+
             w1 = put(w1, row(row(w1, unit), source) + pick(below, 0.0), unit, source)
             w2 = put(w2, fan_out + pick(above, 0.0), unit)
             return (
@@ -139,7 +159,10 @@ def annealing(sizes, n, seeds, values, epochs):
 
     data, heats, count = teacher(sizes, n), np.geomspace(0.003, 0.03, values, dtype="f4"), seeds * values
     params = jax.vmap(lambda key: recipe.init(key, sizes))(jax.random.split(KEY, count))
-    rival = lambda: recipe.on_every_core(recipe.anneal, KEY, sizes, *data, heats, seeds, moves)
+
+    def rival():
+        return recipe.on_every_core(recipe.anneal, KEY, sizes, *data, heats, seeds, moves)
+
     return one, data, (params, np.tile(heats, seeds), 1000003 * np.arange(count, dtype="u4")), rival
 
 
@@ -165,7 +188,10 @@ def against_vmap(one, data, params):
 
 def superposition(members=256):
     x = (RNG.random((1024, 20)) * (RNG.random((1024, 20)) < 0.1)).astype("f4")
-    loss = lambda p, x: jnp.mean((jax.nn.relu(x @ p[0] @ p[0].T + p[1]) - x) ** 2)
+
+    def loss(p, x):
+        return jnp.mean((jax.nn.relu(x @ p[0] @ p[0].T + p[1]) - x) ** 2)
+
     return against_vmap(
         loop(loss, optax.adam, 600, 64), (x,), (0.3 * normal(members, 20, 5), 0 * normal(members, 20))
     )
@@ -173,7 +199,9 @@ def superposition(members=256):
 
 def recurrent(members=256):
     def loss(p, x, d):
-        cell = lambda h, u: (jnp.tanh(h @ p[0] + u @ p[1] + p[2]), None)
+        def cell(h, u):
+            return (jnp.tanh(h @ p[0] + u @ p[1] + p[2]), None)
+
         return jnp.mean((lax.scan(cell, jnp.zeros((len(x), 8)), x.swapaxes(0, 1))[0] @ p[3] - d) ** 2)
 
     x, params = (
@@ -186,7 +214,10 @@ def recurrent(members=256):
 def flax_model(members=256):
     model = nn.Sequential([nn.Dense(16), nn.LayerNorm(), nn.gelu, nn.Dense(16), nn.relu, nn.Dense(3)])
     x = normal(512, 10)
-    loss = lambda p, x, d: optax.softmax_cross_entropy(model.apply(p, x), d).mean()
+
+    def loss(p, x, d):
+        return optax.softmax_cross_entropy(model.apply(p, x), d).mean()
+
     params = jax.vmap(model.init, (0, None))(jax.random.split(KEY, members), x[:1])
     return against_vmap(
         loop(loss, optax.adamw, 600, 16), (x, np.eye(3, dtype="f4")[(x @ normal(10, 3)).argmax(1)]), params
@@ -195,6 +226,9 @@ def flax_model(members=256):
 
 def meta_gradient(members=2048):
     inner = loop(error, optax.sgd, 256, 1)
-    one = lambda data, own: ((), jax.grad(lambda eta: error(inner(data, (own[0], eta))[0], *data))(own[1]))
+
+    def one(data, own):
+        return ((), jax.grad(lambda eta: error(inner(data, (own[0], eta))[0], *data))(own[1]))
+
     params = [(0.5 * normal(members, a, b), normal(members, b)) for a, b in [(4, 8), (8, 1)]]
     return against_vmap(one, teacher((4, 8, 1), 64), params)
