@@ -12,10 +12,9 @@ LAYOUTS = [(1, 1), (4, 1), (8, 1), (16, 1), (4, 4), (8, 8), (16, 16)]
 
 
 def layout(width, lanes, hot=None):
-    """Tiles, unrolling and transposing are kept for hot code. By default, all code at width 4 counts as hot."""
-    return options(
-        Options(width=width, lanes=lanes, calls=10**9 if (width == 4 if hot is None else hot) else 1)
-    )
+    """Tiles, unrolling and transposing are kept for hot code. By default, all code at width 4 is hot."""
+    hot = width == 4 if hot is None else hot
+    return options(Options(width=width, lanes=lanes, calls=10**9 if hot else 1))
 
 
 def in_kernel(fun, args, in_axes=0, chosen=(None, None)):

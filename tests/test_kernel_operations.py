@@ -358,3 +358,41 @@ def test_random_distributions():
         ]
 
     assert_agrees(everything, random.split(KEY, 5), tolerance=2e-5, layouts=LAYOUTS[::3])
+
+
+def test_equal_bits_of_different_signedness_are_kept_apart():
+    def member(x):
+        signed, unsigned = x + x, x.astype("u4") + x.astype("u4")
+        return (signed >> 1) + (unsigned // 3).astype("i4") + (signed < 2) + (unsigned < 2)
+
+    assert_agrees(member, whole(5, 3, dtype="i4"), layouts=LAYOUTS[::4])
+
+
+RARE = {
+    "a convolution with a wider result": lambda x, key: lax.conv(
+        x.astype("i1")[None, None] * 30, x.astype("i1")[None, None, :2], (1,), "SAME", None, "i4"
+    ),
+    "keys out of range": lambda x, key: jnp.take(random.split(key, 3), x.astype("i4")),
+    "keys padded and chosen": lambda x, key: jnp.where(x > 0, random.split(key, 5), KEY).at[1].set(key),
+    "a narrow index": lambda x, key: lax.argmax(jnp.resize(x, 128), 0, "i1"),
+    "a copy to the device": lambda x, key: jax.device_put(x),
+    "derivatives of special functions": lambda x, key: jax.grad(
+        lambda x: (jax.nn.gelu(x, False) + jnp.sin(x) + jnp.arctanh(x / 9)).sum()
+    )(x),
+    "the raw hash": lambda x, key: jax.extend.random.threefry_2x32(random.key_data(key), x.astype("u4")),
+    "the tangent of pooling": lambda x, key: jax.jvp(
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (2,), "SAME"), (x,), (jnp.arange(5.0),)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_rare_types_and_parameters(name):
+    assert_agrees(
+        RARE[name], whole(5, 5, dtype="f8"), random.split(KEY, 5), tolerance=1e-4, layouts=LAYOUTS[1::3]
+    )
+
+
+def test_a_product_that_asks_for_its_own_rounding_is_refused():
+    with pytest.raises(NotImplementedError, match="dot_general with"):
+        in_kernel(lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), [whole(5, 3)])

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ncjax.kernel.code import BOOL, INT32, INT64, Code, Number, Sum, constant, type_of
-from ncjax.kernel.program import Program
+from ncjax.kernel.code import BOOL, INT32, INT64, Code, Number, Sum, constant, index_of, type_of
+from ncjax.kernel.program import Params, Program, Value
 
 _INSTRUCTIONS = {  # For floats, signed integers, and unsigned ones or booleans. An @ marks an intrinsic.
     "add": ("fadd", "add", "add"),
@@ -60,7 +60,8 @@ def apply(b: Code, name: str, *x: Number, to: Any = None, **params: Any) -> Numb
 
 
 def _instruction(name: str, dtype: np.dtype) -> str:
-    return _INSTRUCTIONS.get(name, ("",) * 3)["fi".find(dtype.kind)]
+    for_floats, for_signed, for_unsigned = _INSTRUCTIONS.get(name, ("", "", ""))
+    return {"f": for_floats, "i": for_signed}.get(dtype.kind, for_unsigned)
 
 
 def _plain(b: Code, name: str, *x: Number, cycles: float = 0.35) -> Number:
@@ -118,22 +119,24 @@ def _shift(name: str) -> Callable[..., Number]:
 def _cast(b: Code, instruction: str, x: Number, to: np.dtype) -> Number:
     if x.type == type_of(to, x.count):
         return Number(x.text, to, x.count)
-    return b.emit(
-        f"{instruction} {x} to {type_of(to, x.count)}", to, x.count, 0.35 * (instruction != "bitcast")
-    )
+    cycles = 0 if instruction == "bitcast" else 0.35
+    return b.emit(f"{instruction} {x} to {type_of(to, x.count)}", to, x.count, cycles)
 
 
 def convert(b: Code, x: Number, to: np.dtype) -> Number:
-    sign, narrows = "s" if x.dtype.kind == "i" else "u", to.itemsize < x.dtype.itemsize
+    is_signed, narrows = x.dtype.kind == "i", to.itemsize < x.dtype.itemsize
     if to == BOOL:
         return apply(b, "ne", x, constant(0, x.dtype))
-    if x.dtype.kind != "f":
-        return _cast(
-            b, f"{sign}itofp" if to.kind == "f" else "trunc" if narrows else f"{'sz'[sign == 'u']}ext", x, to
-        )
+    if x.dtype.kind == "f":
+        return _cast(b, "fptrunc" if narrows else "fpext", x, to) if to.kind == "f" else _saturated(b, x, to)
     if to.kind == "f":
-        return _cast(b, "fptrunc" if narrows else "fpext", x, to)
-    low, high = np.iinfo(to).min, np.iinfo(to).max  # It saturates, and NaN becomes 0.
+        return _cast(b, "sitofp" if is_signed else "uitofp", x, to)
+    return _cast(b, "trunc" if narrows else "sext" if is_signed else "zext", x, to)
+
+
+def _saturated(b: Code, x: Number, to: np.dtype) -> Number:
+    """A float as the nearest integer towards zero that the type has. NaN becomes 0."""
+    low, high = np.iinfo(to).min, np.iinfo(to).max
     result = _cast(b, "fptosi" if to.kind == "i" else "fptoui", x, to)
     result = select(b, apply(b, "ge", x, constant(float(high + 1), x.dtype)), constant(high, to), result)
     result = select(b, apply(b, "le", x, constant(low, x.dtype)), constant(low, to), result)
@@ -143,9 +146,8 @@ def convert(b: Code, x: Number, to: np.dtype) -> Number:
 def _from_c(b: Code, name: str, *x: Number) -> Number:
     """The C library's function in float64, for one element after another."""
     double = np.dtype(np.float64)
-    b.declarations[
-        f"declare double @{name}({', '.join(['double'] * len(x))}) nounwind willreturn memory(none)"
-    ] = None
+    arguments = ", ".join(["double"] * len(x))
+    b.declare(f"double @{name}({arguments}) nounwind willreturn memory(none)")
     columns = zip(*(b.scalars(convert(b, each, double)) for each in x))
     return convert(b, b.vector([b.call(name, double, 1, *each, cycles=40) for each in columns]), x[0].dtype)
 
@@ -154,7 +156,7 @@ def compute(b: Code, *x: Number, body: Program) -> Number:
     """A program of elementwise steps on scalars."""
     numbers = dict(zip(body.inputs, x, strict=True))
 
-    def lookup(value: Any) -> Number:
+    def lookup(value: Value) -> Number:
         return numbers[value] if value.constant is None else constant(value.constant, value.dtype)
 
     for name, inputs, (out,), params in body.steps:
@@ -181,11 +183,13 @@ OPERATIONS: dict[str, Callable[..., Number]] = {
 NAMES = frozenset([*_INSTRUCTIONS, *OPERATIONS, *_FROM_C, *_FROM_C_IN_FLOAT64])
 
 
-def cost(name: str, params: dict[str, Any]) -> int:
+def cost(name: str, params: Params) -> int:
     """Roughly, in additions."""
     if name == "formula":
         return sum(cost(step.name, step.params) for step in params["body"].steps)
-    return 8 if name in ("div", "rem", "sqrt") else 1 if name in _INSTRUCTIONS or name in OPERATIONS else 200
+    if name in ("div", "rem", "sqrt"):
+        return 8
+    return 200 if name in _FROM_C or name in _FROM_C_IN_FLOAT64 else 1
 
 
 def clamped(b: Code, start: Number, limit: int) -> tuple[Sum, Number]:
@@ -193,7 +197,7 @@ def clamped(b: Code, start: Number, limit: int) -> tuple[Sum, Number]:
     high = constant(min(limit, np.iinfo(start.dtype).max), start.dtype)
     inside = apply(b, "min", apply(b, "max", start, constant(0, start.dtype)), high)
     index = convert(b, inside, INT32 if start.count > 1 else INT64)
-    return Sum(0, ((index, 1),) * (limit > 0)), apply(b, "eq", inside, start)
+    return index_of(index) if limit > 0 else Sum(), apply(b, "eq", inside, start)
 
 
 def any_lane(b: Code, flags: Number) -> Number:

@@ -1,4 +1,4 @@
-"""An array is a function from an index to a number, so elementwise work fuses by itself. Some are in memory."""
+"""An array is a function from an index to a number, so elementwise work fuses. Some are in memory."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ncjax.kernel.code import Index, Number, Place, count_of
+from ncjax.kernel.code import Index, Number, Place, Sum
 from ncjax.kernel.program import Shape
 
 
 @dataclass(eq=False)
 class Memory:
-    """`born` and `used` count lines of code. What is used in a loop, but is older, lives to the loop's end."""
+    """It lives from the line of code where it is `born` to the end of the lines where it is last `used`."""
 
     pointer: str
     bytes: int = 0
@@ -20,6 +20,7 @@ class Memory:
     mask: Number | None = None
     """The members that were active when it was made. A write for fewer must leave the others alone."""
     used: Sequence[int] = (0, 0)
+    """One line, or a whole loop that began after it was born, since the next turn may use it again."""
 
 
 @dataclass(eq=False)
@@ -60,10 +61,8 @@ class Buffer(Array):
     cost: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.reads, self.friction = (
-            frozenset({(self.memory, self)}),
-            [int(k not in (0, 1)) for k in self.strides],
-        )
+        self.reads = frozenset({(self.memory, self)})
+        self.friction = [int(stride not in (0, 1)) for stride in self.strides]
         self.cost = 0
 
     def offset(self, place: Place) -> Index:
@@ -87,4 +86,20 @@ def dense_strides(shape: Shape, inner: int = -1, unit: int = 1) -> Shape:
 
 
 def is_varying(*indices: Index) -> bool:
-    return count_of(*indices) > 1
+    return any(number.count > 1 for i in indices if isinstance(i, Sum) for number, _ in i.terms)
+
+
+def arranged(memories: Sequence[Memory]) -> tuple[list[int], int]:
+    """Where each begins in an arena, in which those of different times share a place, and its bytes."""
+    living: list[tuple[int, int, int]] = []  # The first byte, the end, and the last line.
+    starts, size = [], 0
+    for memory in memories:
+        living, start = sorted(span for span in living if span[2] >= memory.born), 0
+        for first, end, _ in living:
+            if start + memory.bytes > first:
+                start = max(start, end)
+        end = start + -(-memory.bytes // 64) * 64
+        living.append((start, end, memory.used[1]))
+        starts.append(start)
+        size = max(size, end)
+    return starts, size

@@ -1,16 +1,17 @@
-"""The function for one block of members, and the choice of what its vectors hold."""
+"""The function for one block of members: it fetches their operands, runs the program, and delivers."""
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from ncjax.kernel import transposing
-from ncjax.kernel.arithmetic import apply, convert
+from ncjax.kernel.arithmetic import apply
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
-from ncjax.kernel.code import INT32, INT64, Index, Machine, Number, Sum, constant, ramp
+from ncjax.kernel.code import INT32, INT64, Index, Machine, Number, constant, index_of, ramp
 from ncjax.kernel.orientation import handicaps
 from ncjax.kernel.program import Flags, Program, Shape, Unsupported, Value
 from ncjax.kernel.scope import Scope
@@ -21,14 +22,14 @@ _MOST_LINES = 200_000
 
 
 class Grid(NamedTuple):
-    """The axes of members, outermost first. An operand leads with those that it is mapped over, a result with all."""
+    """The axes of members, outermost first. An operand leads with those that map it, a result with all."""
 
     sizes: Shape
     mapped: tuple[Flags, ...]
 
 
 class Layout(NamedTuple):
-    """A vector holds `lanes` members from these `axes` of the grid. With one lane, it holds neighbours instead."""
+    """A vector holds `lanes` members from these `axes` of the grid. With one lane, it holds neighbours."""
 
     lanes: int
     axes: Shape = ()
@@ -46,28 +47,22 @@ class Block(NamedTuple):
 
 
 def generate(program: Program, grid: Grid, layout: Layout, machine: Machine, calls: int) -> Block:
-    b = Builder(
-        machine, layout.lanes, 1 + len(program.outputs) + len(program.inputs), handicaps(program)
-    )  # The first is the job.
+    first_input = 1 + len(program.outputs)  # XLA's buffers are the job, the results, and the operands.
+    b = Builder(machine, layout.lanes, first_input + len(program.inputs), handicaps(program))
     member, count = _member(b, grid.sizes, layout)
     b.trips = count * calls
 
     def own(number: int, value: Value, mapped: Sequence[bool]) -> Buffer:
-        sizes, place = ([a for a, flag in zip(each, mapped) if flag] for each in (grid.sizes, member))
-        if math.prod(sizes) * value.size >= 2**31:
-            raise Unsupported(f"an array as large as {(*sizes, *value.shape)}")
-        return b.part(b.operand(number, (*sizes, *value.shape), value.dtype), place, value.shape)
+        """The block's part of one of XLA's buffers."""
+        shape = (*compress(grid.sizes, mapped), *value.shape)
+        return b.part(b.operand(number, shape, value.dtype), list(compress(member, mapped)), value.shape)
 
-    inputs = [
-        _fetched(b, own(k, *pair))
-        for k, pair in enumerate(zip(program.inputs, grid.mapped), 1 + len(program.outputs))
-    ]
-    results = Scope(b).run(program, inputs)
-    for k, (value, result) in enumerate(zip(program.outputs, results), 1):
-        target = own(k, value, [True] * len(grid.sizes))
-        if target.varying and value.size:
-            target, result = reshape(b, target, (value.size,)), reshape(b, result, (value.size,))  # type: ignore[assignment]
-        transposing.copy(b, target, result)
+    inputs, needed = [], program.reads()
+    for k, (value, mapped) in enumerate(zip(program.inputs, grid.mapped), first_input):
+        x = own(k, value, mapped)
+        inputs.append(_fetched(b, x) if value in needed else x)  # The rest may be of any type.
+    for k, (value, result) in enumerate(zip(program.outputs, Scope(b).run(program, inputs)), 1):
+        _deliver(b, own(k, value, [True] * len(grid.sizes)), result)
     if len(b.lines) > _MOST_LINES:
         raise Unsupported("a program this long")
     text, arena = b.finish()
@@ -82,20 +77,29 @@ def _member(b: Builder, sizes: Shape, layout: Layout) -> tuple[list[Index], int]
     def unravel(number: Number, axes: Sequence[int]) -> Number:
         for a in reversed(axes):
             size = constant(sizes[a], number.dtype)
-            place[a], number = Sum(0, ((apply(b, "rem", number, size), 1),)), apply(b, "div", number, size)
+            place[a] = index_of(apply(b, "rem", number, size))
+            number = apply(b, "div", number, size)
         return number
 
     group = unravel(Number("%block", INT64), [a for a in range(len(sizes)) if a not in layout.axes])
     if layout.axes:
-        lanes = b.number(Sum(0, ((group, layout.lanes),)) + ramp(layout.lanes))
-        lanes = apply(b, "min", convert(b, lanes, INT32), constant(together - 1, INT32))
-        place[layout.axes[0]] = Sum(0, ((unravel(lanes, layout.axes[1:]), 1),))
+        lanes = b.number(index_of(group) * layout.lanes + ramp(layout.lanes))
+        lanes = apply(b, "min", lanes, constant(together - 1, INT32))
+        place[layout.axes[0]] = index_of(unravel(lanes, layout.axes[1:]))
     return [place[a] for a in range(len(sizes))], groups * math.prod(sizes) // together
 
 
 def _fetched(b: Builder, x: Buffer) -> Array:
+    """XLA has a row for each member, and the kernel a vector of members for each element."""
     if not x.varying or not x.size:
         return x
     flat = b.buffer((x.size,), x.dtype, True)
     transposing.copy(b, flat, reshape(b, x, flat.shape))
     return reshape(b, flat, x.shape)
+
+
+def _deliver(b: Builder, target: Buffer, result: Array) -> None:
+    if target.varying and target.size:  # One long row is quicker to transpose than many short ones.
+        target = b.over(target.memory, target.dtype, (target.size,), target.origin, (1,))
+        result = reshape(b, result, target.shape)
+    transposing.copy(b, target, result)

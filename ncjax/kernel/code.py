@@ -2,14 +2,17 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 _HOT = 50_000
+"""Code is hot if it handles so many numbers in all the calls of a kernel."""
 _UNROLLED = 128
 """A hot loop is unrolled if that makes no more instructions than this."""
 ROLLED = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
@@ -35,7 +38,7 @@ class Number(NamedTuple):
     text: str
     dtype: np.dtype
     count: int = 1  # type: ignore[assignment]
-    constant: Any = None
+    constant: float | None = None
 
     @property
     def type(self) -> str:
@@ -45,28 +48,30 @@ class Number(NamedTuple):
         return f"{self.type} {self.text}"
 
 
-def constant(value: Any, dtype: np.dtype) -> Number:
-    value = np.asarray(value).astype(dtype).item()
-    return Number(
-        f"0x{struct.pack('>d', value).hex()}" if dtype.kind == "f" else str(int(value)), dtype, 1, value
-    )
+def constant(value: npt.ArrayLike, dtype: np.dtype) -> Number:
+    item = np.asarray(value).astype(dtype).item()
+    # LLVM takes every float as the bits of a double.
+    text = f"0x{struct.pack('>d', item).hex()}" if dtype.kind == "f" else str(int(item))
+    return Number(text, dtype, 1, item)
 
 
 def listed(values: Sequence[int]) -> Number:
     return Number(f"<{', '.join(f'i32 {k}' for k in values)}>", INT32, len(values))
 
 
-class Sum(NamedTuple):
-    """An index that is not known yet: `offset` plus numbers times their factors. Adding to it emits no code."""
+@dataclass(frozen=True)
+class Sum:
+    """An index that is not known yet: `offset` plus numbers times their factors. Sums emit no code."""
 
-    offset: int
-    terms: tuple[tuple[Number, int], ...]
+    offset: int = 0
+    terms: tuple[tuple[Number, int], ...] = ()
 
-    def __add__(self, other: Any) -> "Sum":
-        offset, terms = other if isinstance(other, Sum) else (other, ())
-        return Sum(self.offset + offset, self.terms + terms)
+    def __add__(self, other: "int | Sum") -> "Sum":
+        if isinstance(other, Sum):
+            return Sum(self.offset + other.offset, self.terms + other.terms)
+        return Sum(self.offset + other, self.terms)
 
-    def __mul__(self, factor: Any) -> "Sum":
+    def __mul__(self, factor: int) -> "Sum":
         return Sum(self.offset * factor, tuple((number, k * factor) for number, k in self.terms if factor))
 
     __radd__ = __add__
@@ -76,14 +81,14 @@ Index = int | Sum
 Place = Sequence[Index]
 
 
+def index_of(number: Number) -> Sum:
+    return Sum(0, ((number, 1),))
+
+
 @functools.cache
 def ramp(count: int) -> Sum:
     """The indices 0 to `count` − 1 at once."""
-    return Sum(0, ((listed(range(count)), 1),) * (count > 1))
-
-
-def count_of(*indices: Index) -> int:
-    return max((number.count for i in indices if isinstance(i, Sum) for number, _ in i.terms), default=1)
+    return index_of(listed(range(count))) if count > 1 else Sum()
 
 
 class Code:
@@ -92,10 +97,11 @@ class Code:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.work, self.waiting, self.trips = machine, 0.0, 0.0, 1.0
         self._length = 0
+        """The instructions so far, with unrolled loops counted in full."""
         self.lines, self.declarations, self.label = ["start:"], dict[str, None](), "start"
         self.open_loops: list[list[int]] = []
         """The first and, once it is closed, the last line of each loop around this point."""
-        self.known: dict[Any, Any] = {}
+        self.known: dict[Hashable, Number] = {}
         """What this basic block has computed since it last wrote to memory."""
 
     def registers(self, dtype: np.dtype, count: int) -> int:
@@ -110,21 +116,26 @@ class Code:
         self.work += self.trips * cycles
         self._length += cycles > 0
 
+    def declare(self, signature: str) -> None:
+        self.declarations[f"declare {signature}"] = None
+
     def wait(self, cycles: float) -> None:
         """Count cycles in which the processor waits for a result, however wide its vectors are."""
         self.work, self.waiting = self.work + self.trips * cycles, self.waiting + self.trips * cycles
 
     def emit(self, text: str, dtype: np.dtype, count: int = 1, cycles: float = 0.35) -> Number:
-        if text not in self.known:
-            self.known[text] = result = Number(f"%v{len(self.lines)}", dtype, count)
+        key = text, dtype  # LLVM's integers have no sign, so equal text may stand for two types.
+        if key not in self.known:
+            self.known[key] = result = Number(f"%v{len(self.lines)}", dtype, count)
             self.line(f"{result.text} = {text}", cycles * self.registers(dtype, count))
-        return self.known[text]
+        return self.known[key]
 
-    def call(self, name: str, dtype: np.dtype, count: int, *arguments: Any, cycles: float = 0.35) -> Number:
+    def call(
+        self, name: str, dtype: np.dtype, count: int, *arguments: object, cycles: float = 0.35
+    ) -> Number:
         """LLVM declares its own intrinsics, given the types of the arguments."""
-        return self.emit(
-            f"call {type_of(dtype, count)} @{name}({', '.join(map(str, arguments))})", dtype, count, cycles
-        )
+        text = f"call {type_of(dtype, count)} @{name}({', '.join(map(str, arguments))})"
+        return self.emit(text, dtype, count, cycles)
 
     def splat(self, x: Number, count: int) -> Number:
         if x.count == count:
@@ -133,16 +144,14 @@ class Code:
         if x.constant is not None:
             return Number(f"splat ({x})", x.dtype, count, x.constant)
         first = self.emit(f"insertelement {type_of(x.dtype, count)} poison, {x}, i32 0", x.dtype, count, 0)
-        return self.emit(
-            f"shufflevector {first}, {first.type} poison, <{count} x i32> zeroinitializer", x.dtype, count, 0
-        )
+        text = f"shufflevector {first}, {first.type} poison, <{count} x i32> zeroinitializer"
+        return self.emit(text, x.dtype, count, 0)
 
     def shuffle(self, x: Number, y: Number, picks: Sequence[int]) -> Number:
         """Elements of two vectors laid end to end."""
         if len(picks) == 1:
-            return self.emit(
-                f"extractelement {(x, y)[picks[0] // x.count]}, i32 {picks[0] % x.count}", x.dtype
-            )
+            side, place = divmod(picks[0], x.count)
+            return self.emit(f"extractelement {y if side else x}, i32 {place}", x.dtype)
         return self.emit(f"shufflevector {x}, {y}, {listed(picks)}", x.dtype, len(picks))
 
     def vector(self, scalars: Sequence[Number]) -> Number:
@@ -158,12 +167,12 @@ class Code:
 
     def number(self, index: Index) -> Number:
         """The index, computed. Scalar indices have 64 bits like addresses, and vectors of them 32."""
-        offset, terms = Sum(0, ()) + index
-        total = constant(offset, INT64)
-        for number, factor in sorted(terms, key=lambda term: term[0].count):
+        index = Sum() + index
+        total = constant(index.offset, INT64)
+        for number, factor in sorted(index.terms, key=lambda term: term[0].count):
             if number.count > total.count:
                 total = self.splat(self.emit(f"trunc {total} to i32", INT32, 1, 0), number.count)
-            cycles = 0.3 * (number.count > 1)
+            cycles = 0.3 if number.count > 1 else 0  # Scalar indices fold into addresses.
             if factor != 1:
                 times = self.splat(constant(factor, number.dtype), number.count)
                 number = self.emit(f"mul nsw {number}, {times.text}", number.dtype, number.count, cycles)
@@ -198,32 +207,35 @@ class Code:
         self.begin(name)
         self.trips *= trips
         yield name
-        self.open_loops.pop()[1], self.trips = len(self.lines), before
+        self.open_loops.pop()[1] = len(self.lines)
+        self.trips = before
 
     def loop(
-        self, count: int, body: Callable[[Index, list[Number]], Any], state: Sequence[Number] = ()
+        self,
+        count: int,
+        body: Callable[[Index, list[Number]], list[Number] | None],
+        state: Sequence[Number] = (),
     ) -> list[Number]:
         """`state = body(i, state)` for each i below `count`, with the state in registers."""
-        if count < 2:
-            return (count and body(0, list(state))) or list(state)
+        if count == 0:
+            return list(state)
+        if count == 1:
+            return body(0, list(state)) or []
         entry, first, length = self.label, [constant(0, INT64), *state], self._length
         with self.repeating(count) as name:
             top = len(self.lines)
             i, *now = (Number(f"%v{top + k}", x.dtype, x.count) for k, x in enumerate(first))
-            self.lines += [""] * len(first)
-            state = body(Sum(0, ((i, 1),)), now) or []
+            self.lines += [""] * len(first)  # For the phis, which need the body's results.
+            state = body(index_of(i), now) or []
             following = self.emit(f"add nuw nsw {i}, 1", INT64, 1, 0)
-            for k, (x, y) in enumerate(zip(first, [following, *state], strict=True)):
-                self.lines[top + k] = (
-                    f"%v{top + k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
-                )
+            for k, (x, y) in enumerate(zip(first, [following, *state], strict=True), top):
+                self.lines[k] = f"%v{k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
             again = self.emit(f"icmp ult {following}, {count}", BOOL, 1, 0)
-            unrolled = count * (self._length - length)
-            is_unrolled = unrolled <= _UNROLLED and self.is_hot(1)
-            self.line(
-                f"br {again}, label %{name}, label %{name}.end" + ", !llvm.loop !0" * (not is_unrolled),
-                not is_unrolled,
-            )
-        self._length = length + unrolled if is_unrolled else self._length
+            jump, unrolled = f"br {again}, label %{name}, label %{name}.end", count * (self._length - length)
+            if unrolled <= _UNROLLED and self.is_hot(1):
+                self.line(jump)
+                self._length = length + unrolled
+            else:
+                self.line(f"{jump}, !llvm.loop !0", 1)
         self.begin(f"{name}.end")
         return list(state)

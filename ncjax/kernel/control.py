@@ -3,13 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ncjax.kernel.arithmetic import any_lane, apply, clamped
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import BOOL, Index, Number, constant
-from ncjax.kernel.program import GUESSED_TURNS, Program, Value, carry_of, varying_in_loop, varying_outputs
+from ncjax.kernel.program import (
+    GUESSED_TURNS,
+    Program,
+    Shape,
+    Value,
+    carry_of,
+    varying_in_loop,
+    varying_outputs,
+)
 from ncjax.kernel.views import along, view
 
 if TYPE_CHECKING:
@@ -20,8 +28,12 @@ _WORTH_TURNING = 2**16
 
 
 def overwrite(b: Builder, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:
-    """Write all arrays of one shape in one pass. One that would read what is overwritten by then is copied first."""
-    passes: dict[Any, list[tuple[Buffer, Array]]] = defaultdict(list)
+    """Give the buffers these values, all as if at once, though the arrays may read any of the buffers.
+
+    Those of one shape are written in one pass, which reads a place in all before it writes any. An array
+    that would read anything else that is overwritten by then is copied first.
+    """
+    passes: dict[tuple[Shape, bool], list[tuple[Buffer, Array]]] = defaultdict(list)
     for buffer, array in sorted(zip(buffers, arrays, strict=True), key=lambda pair: -pair[0].size):
         if array is not buffer:
             passes[buffer.shape, buffer.varying].append((buffer, array))
@@ -64,6 +76,16 @@ def _lasting(b: Builder, x: Array) -> Array:
     return b.stored(x, inner=inner) if x.cost or (is_awry and not b.open_loops) else x
 
 
+def _rows(b: Builder, out: Value, varying: bool) -> Buffer:
+    """Memory for what a scan yields, in which a row lies as a carry of its shape would."""
+    inner = b.inner_for(out.shape[1:], varying)
+    return b.buffer(out.shape, out.dtype, varying, inner + 1 if inner >= 0 else -1)
+
+
+def _row(b: Builder, x: Array, i: Index) -> Array:
+    return view(b, x, x.shape[1:], along(range(1, len(x.shape))), [i] + [0] * len(x.shape[1:]))
+
+
 def scan(
     scope: "Scope",
     outs: Sequence[Value],
@@ -80,19 +102,11 @@ def scan(
         x if x.varying or x.size >= length * b.machine.width else b.cheap(x)
         for x in scope.operands[fixed + carried :]
     ]
-    ys = [
-        b.buffer(
-            out.shape, out.dtype, flag, 1 + inner if (inner := b.inner_for(out.shape[1:], flag)) >= 0 else -1
-        )
-        for out, flag in zip(outs[carried:], body.varying(flags)[carried:])
-    ]
+    ys = [_rows(b, out, flag) for out, flag in zip(outs[carried:], body.varying(flags)[carried:])]
 
     def turn(i: Index, _: list[Number]) -> None:
         i = i * -1 + (length - 1) if reverse else i
-        rows = [
-            view(b, x, x.shape[1:], along(range(1, len(x.shape))), [i] + [0] * len(x.shape[1:])) for x in xs
-        ]
-        results = scope.run(body, [*constants, *carry, *rows], carry)
+        results = scope.run(body, [*constants, *carry, *(_row(b, x, i) for x in xs)], carry)
         overwrite(b, [*carry, *(b.part(y, [i], y.shape[1:]) for y in ys)], results)
 
     b.loop(length, turn)
@@ -102,14 +116,16 @@ def scan(
 def while_loop(
     scope: "Scope", outs: Sequence[Value], *, test: Program, body: Program, fixed: int, carried: int
 ) -> list[Array]:
-    """What all members share, such as a counter, stays shared. Each keeps a copy of it from its own last turn."""
+    """What members share, such as a counter, stays shared. Each keeps a copy from its own last turn."""
     b, (constants, carry, flags) = scope.b, _enter(scope)
     diverges = test.varying(flags)[0]
     kept = [
         b.stored(x, True) if diverges and not x.varying and scope.is_used(out) else x
         for x, out in zip(carry, outs)
     ]
-    going = b.stored(b.single((), (diverges and b.mask) or constant(True, BOOL), diverges))
+    # A member that is inactive here never starts, since its carry may be anything.
+    active = b.mask if diverges and b.mask else constant(True, BOOL)
+    going = b.stored(b.single((), active, diverges))
     with b.repeating(GUESSED_TURNS) as again:
         members = apply(b, "and", b.at(going, ()), b.at(scope.run(test, [*constants, *carry])[0], ()))
         b.put(going, (), members)
@@ -122,21 +138,24 @@ def while_loop(
 
 
 def cond(scope: "Scope", outs: Sequence[Value], *, branches: Sequence[Program]) -> list[Array]:
-    """An operand that some branch passes on unchanged lends its memory to the result."""
+    """Each branch runs for the members that take it, if there are any."""
     b, flags = scope.b, varying_outputs(scope.step, [x.varying for x in scope.operands])
-    passed = {p.inputs.index(v) + 1: k for p in branches for k, v in enumerate(p.outputs) if v in p.inputs}
-    lenders = {k: source for source, k in passed.items() if scope.operands[source].varying == flags[k]}
-    lent = {k: scope.claim(source, flags[k]) for k, source in lenders.items()}
+    lent = _lent(scope, branches, flags)
     results = [
         lent.get(k) or b.buffer(out.shape, out.dtype, flags[k], b.inner_for(out.shape, flags[k]))
         for k, out in enumerate(outs)
     ]
-    which, operands = (
-        b.number(clamped(b, b.at(scope.operands[0], ()), len(branches) - 1)[0]),
-        scope.operands[1:],
-    )
+    index, *operands = scope.operands
+    which = b.number(clamped(b, b.at(index, ()), len(branches) - 1)[0])
     for k, branch in enumerate(branches):
         members = _among_active(b, apply(b, "eq", which, constant(k, which.dtype)))
         with _only(b, members, 1 if members.count > 1 else 1 / len(branches)):
             overwrite(b, results, scope.run(branch, operands, list(lent.values())))
     return list(results)
+
+
+def _lent(scope: "Scope", branches: Sequence[Program], flags: Sequence[bool]) -> dict[int, Buffer]:
+    """An operand that some branch passes on unchanged as result k lends its memory to that result."""
+    passed = {p.inputs.index(v) + 1: k for p in branches for k, v in enumerate(p.outputs) if v in p.inputs}
+    lenders = {k: source for source, k in passed.items() if scope.operands[source].varying == flags[k]}
+    return {k: scope.claim(source, flags[k]) for k, source in lenders.items()}

@@ -4,15 +4,15 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jax.lax import DotDimensionNumbers
 
 from ncjax.kernel.arithmetic import apply, convert, select
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
-from ncjax.kernel.code import INT32, INT64, Index, Number, Place, Sum, constant, ramp
-from ncjax.kernel.program import Shape, Value
+from ncjax.kernel.code import INT32, INT64, Index, Number, Place, constant, index_of, ramp
+from ncjax.kernel.program import Shape, Value, extremes
 from ncjax.kernel.views import along, elementwise, reshape, view
 
 Factor = tuple[Array, Sequence[int | None]]
@@ -29,20 +29,20 @@ def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Facto
     axis = None if varying or is_single else _vector_axis(b, space, len(out.shape), factors)
     terms = [view(b, _prepared(b, x, axes, space, axis, varying), space, along(axes)) for x, axes in factors]
     if is_single:
-        terms = [
-            reshape(
-                b,
-                elementwise(b, "convert_element_type", Value(space, out.dtype), x)
-                if x.dtype != out.dtype
-                else x,
-                out.shape,
-            )
-            for x in terms
-        ]
-        return elementwise(b, "mul", out, *terms) if len(terms) == 2 else terms[0]
+        return _product(b, out, terms)
     result = b.buffer(out.shape, out.dtype, varying, -1 if axis is None or axis >= len(out.shape) else axis)
     _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors, terms))
     return result
+
+
+def _product(b: Builder, out: Value, terms: Sequence[Array]) -> Array:
+    """A fold over one term is elementwise, and need not be stored."""
+    terms = [
+        x if x.dtype == out.dtype else elementwise(b, "convert_element_type", Value(x.shape, out.dtype), x)
+        for x in terms
+    ]
+    terms = [reshape(b, x, out.shape) for x in terms]
+    return elementwise(b, "mul", out, *terms) if len(terms) == 2 else terms[0]
 
 
 def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor]) -> int | None:
@@ -53,7 +53,8 @@ def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor])
         if axis is None:
             return work
         gathered = sum(x.size * x.friction[own] for x, axes in factors if (own := axes[axis]) is not None)
-        return work * b.vectors_for(space[axis]) + 2 * gathered + 6 * math.prod(space[:rank]) * (axis >= rank)
+        summed_across = math.prod(space[:rank]) if axis >= rank else 0
+        return work * b.vectors_for(space[axis]) + 2 * gathered + 6 * summed_across
 
     return min([None, *(a for a in reversed(range(len(space))) if space[a] > 1)], key=cycles)
 
@@ -70,22 +71,20 @@ def _prepared(
 def _tile(
     b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor], terms: Sequence[Array]
 ) -> dict[int, int]:
-    """How many numbers a tile spans along each of two axes, chosen so that each load serves several totals."""
+    """How many numbers a tile spans along each of two axes, so that each load serves several totals."""
     units = {a: -(-result.shape[a] // (b.machine.width if a == axis else 1)) for a in result.axes}
     free = [[a for a in units if axes[a] is None and units[a] > 1][-1:] for _, axes in factors]
     chosen = list(dict.fromkeys([*itertools.chain(*free), *reversed(units)]))[:2]
-    registers = b.registers(
-        result.dtype, b.lanes if result.varying else 1 if axis is None else b.machine.width
-    )
+    count = b.lanes if result.varying else 1 if axis is None else b.machine.width
+    registers = b.registers(result.dtype, count)
     most = max(1, min(b.machine.registers * 3 // 4 // registers, 32 // (1 + sum(x.cost for x in terms))))
     most = most if b.is_hot(terms[0].size) else 1
 
     def cycles(sizes: Sequence[int]) -> float:
         loads = sum(math.prod(n for a, n in zip(chosen, sizes) if axes[a] is not None) for _, axes in factors)
         each = max(4 / registers, math.prod(sizes) / 2, loads / 2) + loads / 8 + 0.5
-        return (
-            each * math.prod(-(-units[a] // n) for a, n in zip(chosen, sizes)) * (1 + math.prod(sizes) / 200)
-        )
+        tiles = math.prod(-(-units[a] // n) for a, n in zip(chosen, sizes))
+        return each * tiles * (1 + math.prod(sizes) / 200)  # Of equal tiles, the smaller compiles sooner.
 
     options = itertools.product(*(range(1, min(units[a], 8) + 1) for a in chosen))
     return dict(zip(chosen, min((sizes for sizes in options if math.prod(sizes) <= most), key=cycles)))
@@ -114,10 +113,9 @@ class _Fold:
         def one(i: Index, _: Totals) -> None:
             start = i * span
             if length % span:
-                start = Sum(0, ((apply(b, "min", b.number(start), constant(length - span, INT64)), 1),))
-            self.fill(
-                tile, [*chosen, [start + min(k, span - unit) + ramp(unit) for k in range(0, span, unit)]]
-            )
+                start = index_of(apply(b, "min", b.number(start), constant(length - span, INT64)))
+            indices = [start + min(k, span - unit) + ramp(unit) for k in range(0, span, unit)]
+            self.fill(tile, [*chosen, indices])
 
         b.loop(-(-length // span), one)
 
@@ -127,19 +125,16 @@ class _Fold:
     def _totals(self, places: Sequence[Place]) -> Totals:
         """A small tile keeps several totals for each place, so that no addition waits for the one before."""
         b, rank = self.b, len(self.result.shape)
-        axes = sorted(
-            (a for a in range(rank, len(self.space)) if self.space[a] != 1), key=lambda a: a == self.axis
-        )
+        folded = [a for a in range(rank, len(self.space)) if self.space[a] != 1]
+        axes = sorted(folded, key=lambda a: a == self.axis)
         count = b.lanes if self.result.varying else 1 if self.axis is None else self._unit(self.axis)
         steps = self.space[axes[-1]] // self._unit(axes[-1]) if axes else 1
         ways = max(1, min(4 // len(places), steps // 4, 12 // (1 + sum(x.cost for x in self.terms))))
         places = [[*place, *[0] * (len(self.space) - rank)] for place in places]
         totals = self._over(axes, places, [b.splat(self._identity, count)] * (ways * len(places)))
-        while len(totals) > len(places):
-            totals = [
-                *totals[len(places) : -len(places)],
-                *self._merged(totals[: len(places)], totals[-len(places) :]),
-            ]
+        n = len(places)
+        while len(totals) > n:
+            totals = [*totals[n:-n], *self._merged(totals[:n], totals[-n:])]
         return [self._across(total) for total in totals] if self.axis in axes else totals
 
     def _over(self, axes: Sequence[int], places: Sequence[Place], totals: Totals) -> Totals:
@@ -163,7 +158,7 @@ class _Fold:
         for first in range(turns * ways * unit, self.space[a], unit):
             start = min(
                 first, self.space[a] - unit
-            )  # The last vector overlaps, and its first lanes are left out.
+            )  # The last vector overlaps: its first lanes are left out.
             joined = self._over((), moved(start), totals[:n])
             if start < first:
                 is_new = apply(b, "ge", b.number(ramp(unit)), constant(first - start, INT32))
@@ -195,18 +190,15 @@ class _Fold:
 
     def _across(self, x: Number) -> Number:
         while x.count > 1:
-            half, filling = 1 << (x.count - 1).bit_length() - 1, self.b.splat(self._identity, x.count)
+            half = 1 << ((x.count - 1).bit_length() - 1)
+            filling = self.b.splat(self._identity, x.count)
             x = apply(self.b, self.name, *(self.b.shuffle(x, filling, range(k, k + half)) for k in (0, half)))
         return x
 
     @property
     def _identity(self) -> Number:
-        dtype = self.result.dtype
-        low, high = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(dtype.kind) or (
-            np.iinfo(dtype).min,
-            np.iinfo(dtype).max,
-        )
-        return constant({"mul": 1, "and": -1, "max": low, "min": high}.get(self.name, 0), dtype)
+        low, high = extremes(self.result.dtype)
+        return constant({"mul": 1, "and": -1, "max": low, "min": high}.get(self.name, 0), self.result.dtype)
 
 
 def _reduction(name: str) -> Callable[..., Array]:
@@ -218,13 +210,13 @@ def _reduction(name: str) -> Callable[..., Array]:
 
 
 def _dot(
-    b: Builder, out: Value, x: Array, y: Array, *, dimension_numbers: Any, precision: Any = None
-) -> Array:
+    b: Builder, out: Value, x: Array, y: Array, *, dimension_numbers: DotDimensionNumbers,
+    preferred_element_type: np.dtype | None = None,
+) -> Array:  # fmt: skip
     summed, shared = dimension_numbers
-    left, right = (
-        [a for a in range(len(z.shape)) if a not in (*summed[k], *shared[k])] for k, z in enumerate((x, y))
-    )
-    factors = [
+    left = [a for a in range(len(x.shape)) if a not in (*summed[0], *shared[0])]
+    right = [a for a in range(len(y.shape)) if a not in (*summed[1], *shared[1])]
+    factors: list[Factor] = [
         (x, [*shared[0], *left, *[None] * len(right), *summed[0]]),
         (y, [*shared[1], *[None] * len(left), *right, *summed[1]]),
     ]

@@ -4,6 +4,8 @@
 
 %List = type {i64, ptr, i64, ptr, ptr}
 %Frame = type {i64, ptr, ptr, ptr, i32, %List, %List, {i64, ptr, i64, ptr, ptr, ptr}, ptr}
+; Whether XLA has released it, its function, the blocks, how many a worker takes at once, the workers, and
+; the bytes before the arenas and in each.
 %Kernel = type {i64, ptr, i64, i64, i64, i64, i64}
 ; The future, the kernel, the next block, the workers begun and those unfinished, and the buffers' addresses.
 ; A job lies at the start of the first result, before the workers' arenas.

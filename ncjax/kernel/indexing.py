@@ -1,17 +1,19 @@
 """Reading and writing at indices that come from data. Every such index is clamped, whatever the mode."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
+from jax.lax import GatherDimensionNumbers, ScatterDimensionNumbers
 from jax.lax import GatherScatterMode as Mode
 
 from ncjax.kernel import transposing
 from ncjax.kernel.arithmetic import all_of, clamped, compute, select
-from ncjax.kernel.arrays import Array, Buffer, elsewhere
+from ncjax.kernel.arrays import Array, elsewhere
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import Index, Number, Place, constant
 from ncjax.kernel.program import Program, Shape, Value
-from ncjax.kernel.views import along, view
+from ncjax.kernel.views import Kind, along, view
 
 if TYPE_CHECKING:
     from ncjax.kernel.scope import Scope
@@ -38,17 +40,16 @@ def dynamic_update_slice(scope: "Scope", outs: Sequence[Value]) -> list[Array]:
 
 
 class _Windows:
-    """The windows of an array that a gather or scatter pairs with a batch of indices, by StableHLO's rules."""
+    """The windows of an array that a gather or scatter pairs with its indices, by StableHLO's rules."""
 
     def __init__(
-        self, b: Builder, shape: Shape, indices: Array, numbers: Sequence[Shape], other: Shape
+        self, b: Builder, shape: Shape, indices: Array, numbers: Sequence[Sequence[int]], other: Shape
     ) -> None:
         self.window_axes, dropped, self._indexed, self._batched, self._batching = numbers
         self.batch_axes = [a for a in range(len(other)) if a not in self.window_axes]
         self.axes = [a for a in range(len(shape)) if a not in (*dropped, *self._batched)]
-        self.shape, self.batch = (
-            tuple(other[a] for a in axes) for axes in (self.window_axes, self.batch_axes)
-        )
+        self.shape = tuple(other[a] for a in self.window_axes)
+        self.batch = tuple(other[a] for a in self.batch_axes)
         self._room = [n - dict(zip(self.axes, self.shape)).get(a, 1) for a, n in enumerate(shape)]
         self._b, self._indices = b, indices
 
@@ -63,18 +64,18 @@ class _Windows:
             starts[axis] = batch[source]
         return starts, all_of(b, flags)
 
-    def of(self, x: Array, starts: Place) -> Any:
+    def of(self, x: Kind, starts: Place) -> Kind:
         return view(self._b, x, self.shape, along(self.axes), starts)
 
-    def beside(self, other: Array, batch: Place) -> Any:
+    def beside(self, other: Kind, batch: Place) -> Kind:
         """The piece of the gather's result, or of the scatter's updates, that belongs to one window."""
         starts = [dict(zip(self.batch_axes, batch)).get(a, 0) for a in range(len(other.shape))]
         return view(self._b, other, self.shape, along(self.window_axes), starts)
 
-    def each(self, body: Any) -> None:
-        self._b.each(
-            self.batch, range(len(self.batch)), False, lambda batch: body(batch, *self.locate(batch))
-        )
+    def each(self, body: Callable[[Place, Place, Number], None]) -> None:
+        """Call `body` with each window's place in the batch, and with what `locate` says of it."""
+        axes = range(len(self.batch))
+        self._b.each(self.batch, axes, False, lambda batch: body(batch, *self.locate(batch)))
 
 
 def gather(
@@ -83,35 +84,29 @@ def gather(
     x: Array,
     indices: Array,
     *,
-    dimension_numbers: Any,
+    dimension_numbers: GatherDimensionNumbers,
     slice_sizes: Shape,
     mode: Mode,
-    fill_value: Any = 0,
+    fill_value: float = 0,
 ) -> Array:
-    x, indices = b.cheap(x) if 2 * out.size > x.size else x, b.cheap(indices, 3 * (out.size == indices.size))
-    windows, varying = (
-        _Windows(b, x.shape, indices, dimension_numbers, out.shape),
-        x.varying or indices.varying,
-    )
+    x = b.cheap(x) if 2 * out.size > x.size else x
+    indices = b.cheap(indices, 3 if out.size == indices.size else 0)
+    windows = _Windows(b, x.shape, indices, dimension_numbers, out.shape)
+    fills = mode == Mode.FILL_OR_DROP
 
     def filled(window: Array, inside: Number, place: Place) -> Number:
         number = b.at(window, place)
-        return (
-            select(b, inside, number, constant(fill_value, out.dtype))
-            if mode == Mode.FILL_OR_DROP
-            else number
-        )
+        return select(b, inside, number, constant(fill_value, out.dtype)) if fills else number
 
     def element(place: Place) -> Number:
         starts, inside = windows.locate([place[a] for a in windows.batch_axes])
         return filled(windows.of(x, starts), inside, [place[a] for a in windows.window_axes])
 
     def copy(batch: Place, starts: Place, inside: Number) -> None:
-        transposing.copy(b, target := windows.beside(result, batch), windows.of(x, starts))
-        if mode == Mode.FILL_OR_DROP:
-            b.assign(
-                (target, Array(target.shape, out.dtype, True, lambda place: filled(target, inside, place)))
-            )
+        target = windows.beside(result, batch)
+        transposing.copy(b, target, windows.of(x, starts))
+        if fills:
+            b.assign((target, Array(target.shape, out.dtype, True, partial(filled, target, inside))))
 
     if indices.varying and not x.varying:  # Each member's own rows of a shared table.
         result = b.buffer(out.shape, out.dtype, True)
@@ -120,6 +115,7 @@ def gather(
     sources = dict(zip(windows.window_axes, windows.axes))
     friction = [x.friction[sources[a]] if a in sources else 1 for a in range(len(out.shape))]
     cost, depth = x.cost + indices.cost + (20 if indices.varying else 2), 2 + max(x.depth, indices.depth)
+    varying = x.varying or indices.varying
     return Array(out.shape, out.dtype, varying, element, cost, depth, elsewhere(x, indices), friction)
 
 
@@ -127,7 +123,7 @@ def scatter(
     scope: "Scope",
     outs: Sequence[Value],
     *,
-    dimension_numbers: Any,
+    dimension_numbers: ScatterDimensionNumbers,
     mode: Mode,
     update_jaxpr: Program | None = None,
 ) -> list[Array]:
@@ -138,7 +134,7 @@ def scatter(
     updates = b.cheap(updates, 2) if windows.batch and not updates.varying else updates
 
     def update(batch: Place, starts: Place, inside: Number) -> None:
-        target: Buffer = windows.of(x, starts)
+        target = windows.of(x, starts)
         given = windows.beside(updates, batch)
 
         def element(place: Place) -> Number:
@@ -151,3 +147,10 @@ def scatter(
     if updates.size:
         windows.each(update)
     return [x]
+
+
+READS: dict[str, Callable[..., Array]] = {"dynamic_slice": dynamic_slice, "gather": gather}
+UPDATES: dict[str, Callable[..., list[Array]]] = {
+    "dynamic_update_slice": dynamic_update_slice,
+    **{f"scatter{kind}": scatter for kind in ("", "_add", "_sub", "_mul", "_min", "_max")},
+}

@@ -1,7 +1,6 @@
 """LLVM: the host's vectors, text to machine code, and machine code into memory."""
 
 import functools
-from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -11,7 +10,7 @@ _VECTORS = {"avx512f": Machine(16, 32), "avx": Machine(8, 16), "neon": Machine(4
 
 
 @functools.cache
-def _features() -> Any:
+def _features() -> llvm.FeatureMap:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.get_host_cpu_features()
@@ -22,7 +21,7 @@ def host() -> Machine:
     return next((machine for name, machine in _VECTORS.items() if _features().get(name)), Machine(4, 16))
 
 
-def _target() -> Any:
+def _target() -> llvm.TargetMachine:
     options = dict(features=_features().flatten(), cpu=llvm.get_host_cpu_name(), opt=2, jit=True)
     return llvm.Target.from_default_triple().create_target_machine(**options)
 
@@ -39,7 +38,7 @@ def compiled(text: str) -> bytes:
         return target.emit_object(module)
 
 
-def loaded(code: bytes) -> Any:
+def loaded(code: bytes) -> llvm.ExecutionEngine:
     """An engine that holds the object file in executable memory until it is closed."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

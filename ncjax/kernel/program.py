@@ -10,6 +10,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 Flags = tuple[bool, ...]
+Params = dict[str, Any]
 GUESSED_TURNS = 100
 """Of a `while` loop, for comparing costs."""
 
@@ -35,7 +36,7 @@ class Step(NamedTuple):
     name: str
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    params: dict[str, Any]
+    params: Params
 
     @property
     def programs(self) -> list["Program"]:
@@ -55,17 +56,15 @@ class Program:
     _varying: dict[Flags, Flags] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        numbers: dict[Value, int] = {}
-
-        def named(values: Sequence[Value]) -> list[Any]:
-            bits = (v.constant is not None and v.constant.tobytes() for v in values)
-            return [
-                (numbers.setdefault(v, len(numbers)), v.shape, v.dtype.str, b) for v, b in zip(values, bits)
-            ]
-
         if not self._digest:
+            numbers: dict[Value, int] = {}
+
+            def named(value: Value) -> tuple[int, Shape, np.dtype, bytes | None]:
+                bits = None if value.constant is None else value.constant.tobytes()
+                return numbers.setdefault(value, len(numbers)), value.shape, value.dtype, bits
+
             steps = [Step("", self.inputs, self.outputs, {}), *self.steps]
-            listing = [(s.name, named(s.inputs), named(s.outputs), s.params) for s in steps]
+            listing = [(s.name, [*map(named, s.inputs)], [*map(named, s.outputs)], s.params) for s in steps]
             self._digest = hashlib.sha256(repr(listing).encode()).hexdigest()
         return self._digest
 
@@ -75,6 +74,9 @@ class Program:
             yield step
             for inner in step.programs:
                 yield from inner.all_steps()
+
+    def reads(self) -> set[Value]:
+        return {*self.outputs, *(value for step in self.steps for value in step.inputs)}
 
     def varying(self, flags: Sequence[bool]) -> Flags:
         """Which outputs differ between members, given which inputs do."""
@@ -101,13 +103,20 @@ def varying_outputs(step: Step, flags: Sequence[bool]) -> Sequence[bool]:
 def varying_in_loop(step: Step, flags: Sequence[bool]) -> list[bool]:
     """Which of a loop's operands differ between the members that are still going round."""
     flags, carry = list(flags), carry_of(step)
-    while (grown := [a or b for a, b in zip(flags[carry], step.params["body"].varying(flags))]) != flags[
-        carry
-    ]:
+    while True:
+        grown = [before or after for before, after in zip(flags[carry], step.params["body"].varying(flags))]
+        if grown == flags[carry]:
+            return flags
         flags[carry] = grown
-    return flags
 
 
 def carry_of(step: Step) -> slice:
     """A loop's operands are its constants, then this carry, then any arrays that it scans."""
     return slice(step.params["fixed"], step.params["fixed"] + step.params["carried"])
+
+
+def extremes(dtype: np.dtype) -> tuple[float, float]:
+    """The least and the greatest value of a type."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)

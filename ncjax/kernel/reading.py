@@ -1,11 +1,10 @@
-"""From a jaxpr to a `Program`: calls are inlined, composite operations expanded, and waste removed."""
+"""From a jaxpr to a `Program`: calls are inlined, composite operations expanded, and the rest refused."""
 
 import functools
 import inspect
 import os
 import sysconfig
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,127 +14,167 @@ from jax.interpreters import partial_eval as pe
 
 from ncjax.kernel import arithmetic
 from ncjax.kernel.expansions import EXPANSIONS
-from ncjax.kernel.program import Program, Step, Unsupported, Value
+from ncjax.kernel.program import Params, Program, Shape, Step, Unsupported, Value
 from ncjax.kernel.scope import RULES
+from ncjax.kernel.simplifying import simplified
 from ncjax.kernel.special import FORMULAS
+
+Jaxpr = Any
+"""Open or closed. JAX's releases differ in whether those are two types."""
+Aval = Any
+Equation = core.JaxprEqn
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 _CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
-_IDENTITIES = ("copy", "stop_gradient", "optimization_barrier", "name", "random_clone")
+_IDENTITIES = ("copy", "stop_gradient", "optimization_barrier", "name", "random_clone", "stage")
 # These say what the types say too, or are hints. Any other parameter that a rule does not name is refused.
-_IGNORED = frozenset(
-    """accuracy allow_negative_indices indices_are_sorted new_dtype new_sizes out_sharding
-    preferred_element_type sharding unique_indices update_consts weak_type""".split()  # noqa: SIM905
-)
+_IGNORED = {
+    "accuracy", "allow_negative_indices", "indices_are_sorted", "new_dtype", "new_sizes", "out_sharding",
+    "sharding", "unique_indices", "unroll", "update_consts", "weak_type",
+}  # fmt: skip
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+_REFUSED = "refused"
+"""A step that cannot be compiled, which matters only if its result is needed."""
 
 
-def read(jaxpr: Any, opaque_derivatives: bool = False) -> Program:
-    """With `opaque_derivatives`, a function with its own derivative stays one step, which cannot be compiled."""
-    jaxpr = core.ClosedJaxpr(pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), True)[0], jaxpr.consts)
-    program = _Reader(opaque_derivatives).program(jaxpr)
-    if unknown := [value.dtype for value in program.outputs if not _is_supported(value.dtype)]:
-        raise Unsupported(f"a result of type {unknown[0]}")
+def read(jaxpr: Jaxpr) -> Program:
+    """The program to compile. It raises `Unsupported` if there is none."""
+    program = _Reader(False).program(_without_dead_code(jaxpr))
+    for step in program.all_steps():
+        if step.name == _REFUSED:
+            raise Unsupported(step.params["reason"] + _location(step.params["line"]))
+    if trouble := _trouble(program.outputs):
+        raise Unsupported(f"a result {trouble}")
     return program
 
 
-def is_key(array: Any) -> bool:
+def outline(jaxpr: Jaxpr) -> Program:
+    """A program that only tells what depends on what, and may have steps that cannot be compiled.
+
+    A function with its own derivative stays one step, since that may depend on more than its value does.
+    """
+    return _Reader(True).program(_without_dead_code(jaxpr))
+
+
+def is_key(array: Aval) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _value(aval: Any, constant: Any = None) -> Value:
+def _without_dead_code(closed: Jaxpr) -> Jaxpr:
+    """JAX's own pass also drops the parts of a loop's carry that nothing reads."""
+    return core.ClosedJaxpr(
+        pe.dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), True)[0], closed.consts
+    )
+
+
+def _value(aval: Aval) -> Value:
     """A Threefry key is one 64-bit number, so that arrays of keys need no operations of their own."""
-    dtype = np.dtype(np.uint64) if str(aval.dtype) == "key<fry>" else aval.dtype
-    if constant is not None and _is_supported(dtype):
-        bits = np.array(jax.random.key_data(constant)).view(dtype) if is_key(aval) else constant
-        constant = np.asarray(bits, dtype).reshape(aval.shape)
-    return Value(tuple(map(int, aval.shape)), dtype, constant if _is_supported(dtype) else None)
+    shape: tuple[Any, ...] = tuple(
+        n if jax.export.is_symbolic_dim(n) else int(n) for n in getattr(aval, "shape", ())
+    )
+    dtype: Any = getattr(aval, "dtype", "token")
+    return Value(shape, np.dtype(np.uint64) if str(dtype) == "key<fry>" else dtype)
 
 
-def _is_supported(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and (dtype.kind in "biu" or dtype in (np.float32, np.float64))
+def _trouble(values: Sequence[Value]) -> str | None:
+    """Why a kernel cannot hold these arrays."""
+    for value in values:
+        dtype = value.dtype
+        if not (isinstance(dtype, np.dtype) and (dtype.kind in "biu" or dtype in (np.float32, np.float64))):
+            return f"of type {dtype}"
+        if not isinstance(value.size, int) or value.size >= 2**31:  # Vectors of indices have 32 bits.
+            return f"of shape {value.shape}"
+    return None
 
 
 class _Reader:
-    def __init__(self, opaque_derivatives: bool = False) -> None:
-        self._opaque, self._steps = opaque_derivatives, list[Step]()
-        self._known: dict[Any, Any] = {}
+    """A `line` is the equation to blame for a refusal, if the operation's own would mislead."""
+
+    def __init__(self, is_outline: bool) -> None:
+        self._is_outline = is_outline
+        self._steps: list[Step] = []
+        self._scalars: dict[tuple[np.dtype, bytes], Value] = {}
+        self._results: dict[Hashable, Sequence[Value]] = {}
 
     def program(
-        self, jaxpr: Any, wanted: Sequence[int] | None = None, given: Sequence[Value] = ()
+        self, jaxpr: Jaxpr, like: Sequence[Value] = (), taken: Sequence[int] | None = None
     ) -> Program:
-        """The jaxpr as a program of its own. It may take the `wanted` ones of more inputs, like `given`."""
-        reader, like = _Reader(self._opaque), given or [_value(v.aval) for v in _open(jaxpr).invars]
+        """The jaxpr as a program of its own. That may have more inputs, `like` these, than are `taken`."""
+        reader, like = _Reader(self._is_outline), like or [_value(v.aval) for v in _open(jaxpr).invars]
         inputs = [Value(value.shape, value.dtype) for value in like]
-        outputs = reader._inline(jaxpr, inputs if wanted is None else [inputs[k] for k in wanted])
-        return Program(inputs, _fused(_needed(reader._steps, outputs), outputs), outputs)
+        outputs = reader._inline(jaxpr, inputs if taken is None else [inputs[k] for k in taken], None)
+        return Program(inputs, simplified(reader._steps, outputs), outputs)
 
-    def _inline(self, closed: Any, inputs: Sequence[Value], line: Any = None) -> list[Value]:
+    def _inline(self, closed: Jaxpr, inputs: Sequence[Value], line: Equation | None) -> Sequence[Value]:
         jaxpr = _open(closed)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values |= {
-            v: self._constant(v.aval, c) for v, c in zip(jaxpr.constvars, getattr(closed, "consts", ()))
-        }
+        for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ())):
+            values[variable] = self._constant(variable.aval, constant)
 
-        def lookup(v: Any) -> Value:
+        def lookup(v: core.Var | core.Literal) -> Value:
             return self._constant(v.aval, v.val) if isinstance(v, core.Literal) else values[v]
 
         for equation in jaxpr.eqns:
             operands, outputs = list(map(lookup, equation.invars)), [_value(v.aval) for v in equation.outvars]
+            step = Step(equation.primitive.name.replace("-", "_"), operands, outputs, equation.params)
             try:
-                outputs = self._equation(equation, operands, outputs, line)
-            except Unsupported as reason:  # It matters only if the result is needed.
-                self._steps.append(Step("", operands, outputs, {"reason": reason, "line": line or equation}))
-            values.update(zip(equation.outvars, outputs, strict=True))
+                results = self._equation(step, equation, line)
+            except Unsupported as reason:
+                self._steps.append(
+                    Step(_REFUSED, operands, outputs, {"reason": str(reason), "line": line or equation})
+                )
+                results = outputs
+            values.update(zip(equation.outvars, results, strict=True))
         return list(map(lookup, jaxpr.outvars))
 
-    def _constant(self, aval: Any, constant: Any) -> Value:
-        with jax.ensure_compile_time_eval():
-            value = _value(aval, constant)
-        is_scalar = value.constant is not None and not value.shape
-        return self._known.setdefault((value.dtype, value.constant.tobytes()), value) if is_scalar else value  # type: ignore[union-attr]
+    def _constant(self, aval: Aval, constant: Any) -> Value:
+        """Scalars with equal bits are one value, so that equal steps on them are found."""
+        value = _value(aval)
+        if _trouble([value]):
+            return value
+        if is_key(aval):
+            with jax.ensure_compile_time_eval():
+                constant = np.array(jax.random.key_data(constant), order="C").view(value.dtype)
+        value.constant = np.asarray(constant, value.dtype).reshape(value.shape)
+        return (
+            value if value.shape else self._scalars.setdefault((value.dtype, value.constant.tobytes()), value)
+        )
 
-    def _equation(self, equation: Any, inputs: list[Value], outputs: list[Value], line: Any) -> list[Value]:
-        name, given = equation.primitive.name.replace("-", "_"), equation.params
+    def _equation(self, step: Step, equation: Equation, line: Equation | None) -> Sequence[Value]:
+        name, inputs, _, params = step
         if name in _IDENTITIES:
             return inputs
-        if name in _CUSTOM and self._opaque:
-            return self._step(Step(name, inputs, outputs, {}))
-        if name in _CALLS:  # JAX traces a jitted function once, so the lines inside may be another caller's.
-            return self._inline(
-                given.get("jaxpr") or given["call_jaxpr"], inputs, line or name == "jit" and equation
-            )
+        if name in _CUSTOM and self._is_outline:
+            raise Unsupported(name)
+        if name in _CALLS:
+            if name == "jit":  # JAX traces it once, so the lines inside may be another caller's.
+                line = line or equation
+            return self._inline(params.get("jaxpr") or params["call_jaxpr"], inputs, line)
         if name == "call_hi_primitive":  # JAX's own way to write one operation in terms of others.
-            expand = functools.partial(equation.primitive.to_lojax, **given)
+            expand = functools.partial(equation.primitive.to_lojax, **params)
             with equation.ctx.manager:
-                return self._inline(
-                    jax.make_jaxpr(expand)(*(v.aval for v in equation.invars)), inputs, line or equation
-                )
+                expanded = jax.make_jaxpr(expand)(*(v.aval for v in equation.invars))
+            return self._inline(expanded, inputs, line or equation)
         if name == "cond" and inputs[0].constant is not None:
-            return self._inline(given["branches"][int(inputs[0].constant)], inputs[1:], line)
-        if unknown := [v.dtype for v in (*inputs, *outputs) if not _is_supported(v.dtype)]:
-            raise Unsupported(f"{name} on {unknown[0]}")
+            return self._inline(params["branches"][int(inputs[0].constant)], inputs[1:], line)
         if name in ("scan", "while", "cond"):
-            return self._step(Step(name, inputs, outputs, self._bodies(name, given, inputs, outputs)))
-        if name in ("random_bits", "random_split"):
-            with equation.ctx.manager:
-                if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
-                    raise Unsupported(f"{name} without jax_threefry_partitionable")
-        if name == "bitcast_convert_type" and inputs[0].shape != outputs[0].shape:
-            raise Unsupported(f"{name} to another width")
-        params = {k: v for k, v in given.items() if v is not None and k not in _IGNORED}
-        return self._operation(Step(name, inputs, outputs, params), line or equation)
+            if not self._is_outline:
+                _check(step, equation)
+            return self._step(step._replace(params=self._bodies(step)))
+        _check(step, equation)
+        return self._operation(step._replace(params=_parameters(step, equation)), line or equation)
 
-    def _operation(self, step: Step, line: Any) -> list[Value]:
+    def _operation(self, step: Step, line: Equation) -> Sequence[Value]:
         name, inputs, outputs, params = step
         function = EXPANSIONS.get(name) or FORMULAS.get(name) or RULES.get(name)
-        if not function or (unknown := params.keys() - _parameters(function)):
-            raise Unsupported(name + (f" with {', '.join(unknown)}" if function else ""))
+        if not function:
+            raise Unsupported(name)
+        if unknown := params.keys() - _keywords(function):
+            raise Unsupported(f"{name} with {', '.join(sorted(unknown))}")
         if name in EXPANSIONS:
-            results = self._inline(
-                _traced(function, [(v.shape, v.dtype) for v in inputs], params), inputs, line
-            )
-            assert [(v.shape, v.dtype) for v in results] == [(v.shape, v.dtype) for v in outputs], name
+            results = self._inline(_traced(function, _types(inputs), params), inputs, line)
+            if _types(results) != _types(outputs):
+                raise Unsupported(f"{name} with results of the types {_types(outputs)}")
             return results
         if name in FORMULAS and not arithmetic.is_instruction(name, inputs[0].dtype):
             body = _formula(name, tuple(v.dtype for v in inputs), *params.items())
@@ -146,81 +185,85 @@ class _Reader:
                 raise Unsupported(f"{name} with an update that is not elementwise")
         return self._step(step)
 
-    def _step(self, step: Step) -> list[Value]:
+    def _step(self, step: Step) -> Sequence[Value]:
         """The step's outputs, or those of an equal one before it."""
-        key = (step.name, *step.inputs, *((v.shape, v.dtype) for v in step.outputs), repr(step.params))
-        if key not in self._known:
-            self._known[key] = step.outputs
+        key = (step.name, *step.inputs, *_types(step.outputs), repr(step.params))
+        if key not in self._results:
+            self._results[key] = step.outputs
             self._steps.append(step)
-        return self._known[key]
+        return self._results[key]
 
-    def _bodies(self, name: str, given: Any, inputs: list[Value], outputs: list[Value]) -> dict[str, Any]:
+    def _bodies(self, step: Step) -> Params:
+        name, inputs, outputs, params = step
         if name == "cond":
-            return {"branches": [self.program(branch) for branch in given["branches"]]}
+            return {"branches": [self.program(branch) for branch in params["branches"]]}
         if name == "while":  # The test and the body have constants of their own. Here both get all.
-            split, fixed = given["cond_nconsts"], len(inputs) - len(outputs)
-            test = self.program(given["cond_jaxpr"], [*range(split), *range(fixed, len(inputs))], inputs)
-            body = self.program(given["body_jaxpr"], range(split, len(inputs)), inputs)
-            return {"test": test, "body": body, "fixed": fixed, "carried": len(outputs)}
-        body = self.program(given["jaxpr"])  # Scanned arrays have one more axis outside than inside.
-        carried = sum(a.shape == b.shape for a, b in zip(outputs, body.outputs))
-        fixed = sum(a.shape == b.shape for a, b in zip(inputs, body.inputs)) - carried
-        return {"body": body, "fixed": fixed, "carried": carried} | {
-            k: given[k] for k in ("length", "reverse")
-        }
+            split, fixed = params["cond_nconsts"], len(inputs) - len(outputs)
+            test = self.program(params["cond_jaxpr"], inputs, [*range(split), *range(fixed, len(inputs))])
+            body = self.program(params["body_jaxpr"], inputs, range(split, len(inputs)))
+            return dict(test=test, body=body, fixed=fixed, carried=len(outputs))
+        # JAX's releases differ in how they count a scan's operands. Scanned ones have one axis fewer inside.
+        body = self.program(params["jaxpr"])
+        carried = sum(len(a.shape) == len(b.shape) for a, b in zip(outputs, body.outputs))
+        fixed = sum(len(a.shape) == len(b.shape) for a, b in zip(inputs, body.inputs)) - carried
+        return dict(
+            body=body, fixed=fixed, carried=carried, length=params["length"], reverse=params["reverse"]
+        )
 
 
-def _open(jaxpr: Any) -> Any:
+def _check(step: Step, equation: Equation) -> None:
+    """Refuse what an operation's rule cannot see from its parameters."""
+    name, inputs, outputs, _ = step
+    if trouble := _trouble([*inputs, *outputs]):
+        raise Unsupported(f"{name} on an array {trouble}")
+    if name == "bitcast_convert_type" and inputs[0].shape != outputs[0].shape:
+        raise Unsupported(f"{name} to another width")
+    if name in ("random_bits", "random_split", "random_gamma", "random_poisson"):
+        with equation.ctx.manager:
+            if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+                raise Unsupported(f"{name} without jax_threefry_partitionable")
+
+
+def _parameters(step: Step, equation: Equation) -> Params:
+    """Those that a rule must heed."""
+    params = {k: v for k, v in step.params.items() if v is not None and k not in _IGNORED}
+    if isinstance(params.get("precision"), tuple):  # A CPU meets each level, but not a named algorithm.
+        del params["precision"]
+    if "fill_value" in params and is_key(equation.outvars[0].aval):  # It fills each of a key's words.
+        params["fill_value"] = int(params["fill_value"]) * (2**32 + 1)
+    return params
+
+
+def _open(jaxpr: Jaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def _types(values: Sequence[Value]) -> list[tuple[Shape, np.dtype]]:
+    return [(value.shape, value.dtype) for value in values]
+
+
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> set[str]:
+def _keywords(function: Callable[..., object]) -> set[str]:
     return {p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY}
 
 
-def _traced(function: Callable[..., Any], types: Sequence[Any], params: dict[str, Any]) -> Any:
+def _traced(
+    function: Callable[..., object], types: Sequence[tuple[Shape, np.dtype]], params: Params
+) -> Jaxpr:
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return jax.make_jaxpr(lambda *a: function(*a, **params))(*(jax.ShapeDtypeStruct(*t) for t in types))
 
 
 @functools.lru_cache(256)
-def _formula(name: str, dtypes: tuple[np.dtype, ...], *params: tuple[str, Any]) -> Program:
+def _formula(name: str, dtypes: tuple[np.dtype, ...], *params: tuple[str, Hashable]) -> Program:
     return read(_traced(FORMULAS[name], [((), dtype) for dtype in dtypes], dict(params)))
 
 
-def _needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
-    live, kept = set(outputs), []
-    for step in reversed(steps):
-        if not live.isdisjoint(step.outputs):
-            if not step.name:
-                raise _located(**step.params)
-            live.update(step.inputs)
-            kept.append(step)
-    return kept[::-1]
-
-
-def _located(reason: Unsupported, line: Any) -> Unsupported:
-    frames = line.source_info.traceback.frames if line.source_info.traceback else []
-    frame = next((f for f in frames if not f.file_name.startswith(_LIBRARIES)), None)
-    return (
-        Unsupported(*reason.args, *[f"at {frame.file_name}:{frame.line_num}"][: 2 - len(reason.args)])
-        if frame
-        else reason
+def _location(line: Equation) -> str:
+    """The user's own line."""
+    if not line.source_info.traceback:
+        return ""
+    frames = (
+        frame for frame in line.source_info.traceback.frames if not frame.file_name.startswith(_LIBRARIES)
     )
-
-
-def _fused(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
-    """With products joined to their sums. Left to LLVM, an array computed twice might be rounded two ways."""
-    uses = Counter([*outputs, *(value for step in steps for value in step.inputs)])
-    products = {s.outputs[0]: s.inputs for s in steps if s.name == "mul" and uses[s.outputs[0]] == 1}
-    fused = []
-    for step in steps:
-        out = step.outputs[0]
-        sides = [k for k, v in enumerate(step.inputs) if v in products and v.shape == out.shape]
-        if step.name in ("add", "add_any", "sub") and out.dtype.kind == "f" and sides:
-            operands = [*products[step.inputs[sides[-1]]], step.inputs[1 - sides[-1]]]
-            name = ("multiply_subtract", "subtract_multiply")[sides[-1]] if step.name == "sub" else "fmuladd"
-            step = Step(name, operands, step.outputs, {})
-        fused.append(step)
-    return _needed(fused, outputs)
+    return next((f" at {frame.file_name}:{frame.line_num}" for frame in frames), "")

@@ -15,9 +15,8 @@ _FREE = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "rev", 
 
 def traffic(values: Sequence[Value], flags: Sequence[bool], members: int) -> float:
     """The cycles to read or write these arrays."""
-    return (
-        sum(v.size * v.dtype.itemsize * (members if flag else 1) for v, flag in zip(values, flags)) / _BYTES
-    )
+    sizes = (v.size * v.dtype.itemsize * (members if flag else 1) for v, flag in zip(values, flags))
+    return sum(sizes) / _BYTES
 
 
 def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int, cores: int) -> float:
@@ -34,18 +33,11 @@ def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int
             total += turns * (moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs))
         elif step.name in arithmetic.NAMES:
             slowness = 4 if step.outputs[0].dtype == "uint64" else 1  # It hashes in a loop of several passes.
-            total += (
-                slowness
-                * arithmetic.cost(step.name, step.params)
-                * count
-                * step.outputs[0].size
-                / (3 * width * cores)
-            )
+            additions = arithmetic.cost(step.name, step.params) * count * step.outputs[0].size
+            total += slowness * additions / (3 * width * cores)
         elif step.name not in _FREE:
-            total += (
-                _LAUNCH
-                + (traffic(step.outputs, found, members) + count * _own(step, flags, members, width)) / cores
-            )
+            cycles = traffic(step.outputs, found, members) + count * _own(step, flags, members, width)
+            total += _LAUNCH + cycles / cores
     return total
 
 

@@ -1,26 +1,23 @@
-"""Going through a program's steps: the table of rules, which arrays to store, and which may be overwritten."""
+"""Going through a program's steps: the table of rules, which arrays to store, and which to overwrite."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from ncjax.kernel import arithmetic, control, indexing
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.folds import FOLDS
-from ncjax.kernel.program import Program, Step, Value
+from ncjax.kernel.program import Params, Program, Shape, Step, Value
 from ncjax.kernel.views import VIEWS, elementwise
 
 _READING: dict[str, Callable[..., Array]] = {  # (builder, result, *operands, **params)
     **VIEWS,
     **FOLDS,
-    "dynamic_slice": indexing.dynamic_slice,
-    "gather": indexing.gather,
+    **indexing.READS,
 }
 _UPDATING: dict[str, Callable[..., list[Array]]] = {  # (scope, results, **params)
-    "dynamic_update_slice": indexing.dynamic_update_slice,
-    **{f"scatter{kind}": indexing.scatter for kind in ("", "_add", "_sub", "_mul", "_min", "_max")},
+    **indexing.UPDATES,
     "scan": control.scan,
     "while": control.while_loop,
     "cond": control.cond,
@@ -50,23 +47,22 @@ class Scope:
     def _evaluate(self, program: Program, arrays: Sequence[Array]) -> list[Array]:
         self._last_use, self._most = _last_uses(program), _most_costs(program)
         self._define(program.inputs, arrays)
-        for number, self.step in enumerate(program.steps):
-            self.operands = list(map(self._lookup, self.step.inputs))
-            for value in self.step.inputs:
+        for number, step in enumerate(program.steps):
+            self.step, self.operands = step, list(map(self._lookup, step.inputs))
+            for value in step.inputs:
                 if self._last_use[value] == number:
                     self._live.pop(value, None)
-            self._define(self.step.outputs, self._apply(*self.step))
+            self._define(step.outputs, self._apply(step.name, step.outputs, step.params))
         return list(map(self._lookup, program.outputs))
 
     def _lookup(self, value: Value) -> Array:
         return self._live[value] if value.constant is None else self.b.table(value.constant)
 
-    def _apply(
-        self, name: str, _: Sequence[Value], outs: Sequence[Value], params: dict[str, Any]
-    ) -> list[Array]:
+    def _apply(self, name: str, outs: Sequence[Value], params: Params) -> list[Array]:
         if not any(out.size for out in outs):
             return [self.b.buffer(out.shape, out.dtype, False) for out in outs]
-        self.b.wait(arithmetic.cost(name, params) if name in arithmetic.NAMES else 8 * (name in FOLDS))
+        if name in arithmetic.NAMES or name in FOLDS:
+            self.b.wait(8 if name in FOLDS else arithmetic.cost(name, params))
         if name in _UPDATING:
             return _UPDATING[name](self, outs, **params)
         if name in _READING:
@@ -88,19 +84,25 @@ class Scope:
 
     def claim(self, k: int, varying: bool) -> Buffer:
         """Operand k in memory that the step may overwrite: its own if nothing as large still reads it."""
-        x, b = self.operands[k], self.b
-        owned = isinstance(x, Buffer) and x.is_whole and (x in self._lent or x.memory.born >= self._born)
-        inner = b.inner_for(x.shape, varying) if self.step.programs else None
-        if isinstance(x, Buffer) and owned and x.varying == varying and inner in (None, -1, *x.axes[-1:]):
+        x, inner = self.operands[k], self.b.inner_for(self.operands[k].shape, varying)
+        if isinstance(x, Buffer) and self._owns(x) and x.varying == varying:
+            lies_well = not self.step.programs or inner in (-1, *x.axes[-1:])
             others = [*self._live.values(), *self.operands[:k], *self.operands[k + 1 :]]
             readers = dict.fromkeys(other for other in others if x.memory in other.memories)
-            if all(reader.size < x.size for reader in readers):
-                copies = {reader: b.stored(reader) for reader in readers}
-                self._live = {value: copies.get(array, array) for value, array in self._live.items()}
-                self.operands = [copies.get(array, array) for array in self.operands]
+            if lies_well and all(reader.size < x.size for reader in readers):
+                self._detach(readers)
                 return x
-        self.operands[k] = copy = b.stored(x, varying, b.inner_for(x.shape, varying))
+        self.operands[k] = copy = self.b.stored(x, varying, inner)
         return copy
+
+    def _owns(self, x: Buffer) -> bool:
+        return x.is_whole and (x in self._lent or x.memory.born >= self._born)
+
+    def _detach(self, readers: Iterable[Array]) -> None:
+        """Replace arrays by copies, before the memory that they read changes."""
+        copies = {reader: self.b.stored(reader) for reader in readers}
+        self._live = {value: copies.get(array, array) for value, array in self._live.items()}
+        self.operands = [copies.get(array, array) for array in self.operands]
 
 
 @functools.lru_cache(64)
@@ -112,7 +114,7 @@ def _last_uses(program: Program) -> dict[Value, int]:
 @functools.lru_cache(64)
 def _most_costs(program: Program) -> dict[Value, int]:
     """For each value that several loops read, the most that it may cost without being stored."""
-    loops: dict[Value, set[Any]] = defaultdict(set)
+    loops: dict[Value, set[Value | Shape]] = defaultdict(set)
     reread = set()
     for value in program.outputs:
         loops[value].add(value.shape)  # Results of one shape are written in one pass.

@@ -6,8 +6,7 @@ Their polynomials are fitted when first needed, to the precision of the type. do
 import functools
 import math
 import statistics
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "neg": lambda x: 0 - x,
     "abs": lambda x: lax.max(x, 0 - x),
     "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -jnp.ones_like(x), x)),
+    "polynomial": lambda x, *coefficients: _horner(coefficients, x),
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 - x) * (1 + x),
     "rsqrt": lambda x: 1 / lax.sqrt(x),
@@ -33,10 +33,8 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "sin": lambda x: jnp.where(x == 0, x, _sine(x, 0.0)),
     "cos": lambda x: _sine(x, 0.5),
 }
-_LN2_HIGH, _LN2_LOW = (
-    0.693359375,
-    -2.1219444005469058e-4,
-)  # The first has few bits, so its multiples are exact.
+# The first has few bits, so its multiples are exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 _TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163ABDEBBC561  # Times 2²⁵⁶.
 
 
@@ -47,7 +45,7 @@ def formula(function: Callable[..., Array]) -> Callable[..., Array]:
 
 @functools.cache
 def _coefficients(f: Callable[[float], float], low: float, high: float, tolerance: float) -> list[float]:
-    """Of the shortest Chebyshev series for f that is as exact as asked, as powers of a variable from −1 to 1."""
+    """The shortest Chebyshev series for f that is as exact as asked, in powers of a variable from −1 to 1."""
     angles = np.pi * (np.arange(64) + 0.5) / 64
     values = np.array([f(low + (high - low) * (1 + t) / 2) for t in np.cos(angles)])
     multiples = np.outer(np.arange(64), 2 * np.arange(64) + 1) % 256  # Reduced exactly, for exact cosines.
@@ -61,10 +59,18 @@ def _fitted(f: Callable[[float], float], low: float, high: float, x: Array, ulps
     """f(x), for x from `low` to `high`."""
     powers = _coefficients(f, low, high, max(ulps * float(jnp.finfo(x.dtype).eps), 2e-16))
     if abs(high) < 0.5:  # Near zero, powers of x itself are as exact, and save a step.
-        powers = Polynomial(powers, [low, high]).convert().coef.tolist()
+        powers = Polynomial(powers, [low, high]).convert().coef.real.tolist()
     else:
         x = x * (2 / (high - low)) - (high + low) / (high - low)
-    return functools.reduce(lambda total, c: total * x + c, powers[::-1])  # type: ignore[return-value]
+    return _horner(powers, x)
+
+
+def _horner(coefficients: Sequence[float | Array], x: Array) -> Array:
+    """The polynomial whose constant term comes first."""
+    total = jnp.asarray(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
 
 
 def _bits(x: Array) -> Array:
@@ -84,9 +90,8 @@ def _with_sign(size: Array, x: Array) -> Array:
 def _nearest_power(x: Array) -> tuple[Array, Array]:
     """The whole number n nearest x, and 2ⁿ⁻¹, which is finite wherever 2ˣ is."""
     info = jnp.finfo(x.dtype)
-    magic = (
-        1.5 * 2**info.nmant + info.maxexp - 2
-    )  # Adding it rounds, and leaves the exponent in the low bits.
+    # Adding this rounds, and leaves the exponent in the low bits.
+    magic = 1.5 * 2**info.nmant + info.maxexp - 2
     shifted = x + magic
     return shifted - magic, lax.bitcast_convert_type(_bits(shifted) << info.nmant, x.dtype)
 
@@ -182,8 +187,10 @@ def _pow(x: Array, y: Array) -> Array:
 
 @formula
 def _integer_pow(x: Array, *, y: int) -> Array:
+    if y < 0:
+        return 1 / _integer_pow(x, y=-y)
     if y < 2:
-        return 1 / _integer_pow(x, y=-y) if y < 0 else x if y else jnp.ones_like(x)
+        return x if y else jnp.ones_like(x)
     half = _integer_pow(x, y=y // 2)
     return half * half * x if y % 2 else half * half
 
@@ -193,8 +200,8 @@ def _sine_ratio(q: float) -> float:
 
 
 def _sine(x: Array, phase: float) -> Array:
-    """sin(x + π·phase) in float32. Each 28 bits of 1/π times x is exact in float64, so whole turns drop out."""
-    wide, turns = x.astype(jnp.float64), phase / 2
+    """sin(x + π·phase) in float32. x times 28 bits of 1/π is exact in float64, so whole turns drop out."""
+    wide, turns = x.astype(jnp.float64), jnp.float64(phase / 2)
     for k in range(1, 8):
         part = wide * ((_TWO_OVER_PI >> (256 - 28 * k)) % 2**28 * 2.0 ** (-28 * k - 2))
         turns += part - jnp.rint(part)
@@ -219,9 +226,8 @@ def _cosh(x: Array) -> Array:
 @formula
 def _asinh(x: Array) -> Array:
     a = abs(x)
-    return _with_sign(
-        jnp.where(a > 1e9, _log(a) + math.log(2), _log1p(a + a * a / (1 + lax.sqrt(1 + a * a)))), x
-    )
+    moderate = _log1p(a + a * a / (1 + lax.sqrt(1 + a * a)))
+    return _with_sign(jnp.where(a > 1e9, _log(a) + math.log(2), moderate), x)
 
 
 @formula
@@ -264,9 +270,8 @@ def _erfc(x: Array) -> Array:
     top = 10 if x.dtype == jnp.float32 else 26.55
     a = jnp.where(abs(x) > top, top, abs(x))
     high, t = lax.floor(a * 256) / 256, 3 / (3 + a)  # The square of `high` is exact.
-    tail = lax.exp(-high * high) * (
-        lax.exp((high - a) * (high + a)) * t * _fitted(_scaled_erfc, 3 / (3 + top), 1, t)
-    )
+    scaled = lax.exp((high - a) * (high + a)) * t * _fitted(_scaled_erfc, 3 / (3 + top), 1, t)
+    tail = lax.exp(-high * high) * scaled
     return jnp.where(x < 0, 2 - tail, tail)
 
 
@@ -274,7 +279,9 @@ def _inverse_ratio(w: float) -> float:
     """erf⁻¹(x) / x, where w = −ln(1 − x²)."""
     x = math.sqrt(-math.expm1(-w))
     y = -statistics.NormalDist().inv_cdf(math.exp(-w) / (2 + 2 * x)) / math.sqrt(2)
-    return (y - (x < 0.7) * (math.erf(y) - x) * math.sqrt(math.pi) / 2 * math.exp(y * y)) / x
+    if x < 0.7:  # Near zero the quantile has lost digits, which a step of Newton's restores.
+        y -= (math.erf(y) - x) * math.sqrt(math.pi) / 2 * math.exp(y * y)
+    return y / x
 
 
 def _inverse_tail(root: float) -> float:
@@ -284,10 +291,8 @@ def _inverse_tail(root: float) -> float:
 @formula
 def _erf_inv(x: Array) -> Array:
     w, top = -_log((1 - x) * (1 + x)), 4 if x.dtype == jnp.float32 else 6.1
-    ratio = jnp.where(
-        w < 5, _fitted(_inverse_ratio, 0, 5, w), _fitted(_inverse_tail, 5**0.5, top, lax.sqrt(w))
-    )
-    return x * jnp.where(abs(x) == 1, np.inf, ratio)
+    middle, tail = _fitted(_inverse_ratio, 0, 5, w), _fitted(_inverse_tail, 5**0.5, top, lax.sqrt(w))
+    return x * jnp.where(abs(x) == 1, np.inf, jnp.where(w < 5, middle, tail))
 
 
 @formula
@@ -295,15 +300,12 @@ def _digamma(x: Array) -> Array:
     """In float64: reflected to the right of ½, moved up by ten, and then by its asymptotic series."""
     wide = x.astype(jnp.float64)
     a = jnp.where(wide < 0.5, 1 - wide, wide)
-    q, terms = 1 / (a + 10) ** 2, [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12]
-    series: Any = functools.reduce(lambda total, c: total * q + c, terms)
+    q = 1 / (a + 10) ** 2
+    series = _horner([1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12], q)
     psi = _log(a + 10) - 0.5 / (a + 10) - q * series - sum(1 / (a + k) for k in range(10))
-    reflected = jnp.where(
-        wide == jnp.rint(wide), np.nan, psi - np.pi / lax.tan(np.pi * (wide - jnp.rint(wide)))
-    )
-    return jnp.where((wide < 0.5) & (wide != 0), reflected, jnp.where(wide == 0, -1 / wide, psi)).astype(
-        x.dtype
-    )
+    fraction = wide - jnp.rint(wide)
+    reflected = jnp.where(fraction == 0, np.nan, psi - np.pi / lax.tan(np.pi * fraction))
+    return jnp.where(wide == 0, -1 / wide, jnp.where(wide < 0.5, reflected, psi)).astype(x.dtype)
 
 
 @formula
@@ -311,17 +313,3 @@ def _nextafter(x: Array, y: Array) -> Array:
     moved = lax.bitcast_convert_type(jnp.where((x < y) == (x > 0), _bits(x) + 1, _bits(x) - 1), x.dtype)
     least = _with_sign(lax.bitcast_convert_type(jnp.ones_like(_bits(x)), x.dtype), y)
     return jnp.where((x != x) | (y != y), np.nan, jnp.where(x == y, y, jnp.where(x == 0, least, moved)))
-
-
-@formula
-def _threefry(key: Array, counter: Array) -> Array:
-    """Salmon and others' Threefry-2x32 with 20 rounds, the hash behind `jax.random`, on pairs of words."""
-    k0, k1, x0, x1 = (half.astype(jnp.uint32) for pair in (key, counter) for half in (pair, pair >> 32))
-    keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
-    x0, x1 = x0 + k0, x1 + k1
-    for i in range(1, 6):
-        for turn in np.uint32((13, 15, 26, 6) if i % 2 else (17, 29, 16, 24)):
-            x0 = lax.add(x0, x1)
-            x1 = lax.bitwise_xor(x0, lax.shift_left(x1, turn) | lax.shift_right_logical(x1, 32 - turn))
-        x0, x1 = x0 + keys[i % 3], x1 + (keys[(i + 1) % 3] + np.uint32(i))
-    return x0.astype(jnp.uint64) | x1.astype(jnp.uint64) << 32

@@ -1,25 +1,25 @@
-"""Copies between a row for each member and a vector of members for each element, by shuffles of whole rows."""
+"""Copies between a row for each member and a vector of members for each element, by shuffles."""
 
 from ncjax.kernel.arithmetic import convert
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
-from ncjax.kernel.code import INT64, Index, Number, Place, Sum, ramp
+from ncjax.kernel.code import INT64, Index, Number, Place, index_of, ramp
 
 
-def has_rows(array: Array) -> bool:
+def _has_rows(array: Array) -> bool:
     """Whether each member's elements are adjacent in memory, so that one load could fetch several."""
     return isinstance(array, Buffer) and array.varying and any(array.strides[a] == 1 for a in array.axes[-1:])
 
 
 def copy(b: Builder, target: Buffer, source: Array) -> None:
     """`b.assign`, but several times quicker if one of the two has rows."""
-    rows = target if has_rows(target) else source
-    if not (isinstance(rows, Buffer) and has_rows(rows)) or rows.size < 3 or not b.is_hot(rows.size):
+    rows = target if _has_rows(target) else source
+    if not (isinstance(rows, Buffer) and _has_rows(rows)) or rows.size < 3 or not b.is_hot(rows.size):
         return b.assign((target, source))
     axis = rows.axes[-1]
     length = min(rows.shape[axis], b.lanes, 16)
     whole, rest = divmod(rows.shape[axis], length)
-    starts = [Sum(0, ((convert(b, number, INT64), 1),)) for number in b.scalars(b.number(rows.origin))]
+    starts = [index_of(convert(b, number, INT64)) for number in b.scalars(b.number(rows.origin))]
 
     def move(place: Place, first: Index, count: int) -> None:
         places = [[*place[:axis], first + k, *place[axis + 1 :]] for k in range(count)]

@@ -1,9 +1,10 @@
 """Operations that only compute indices, and elementwise ones. Neither kind stores its result."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from ncjax.kernel import arithmetic
 from ncjax.kernel.arrays import Array, Buffer, dense_strides, elsewhere, is_varying
@@ -11,11 +12,12 @@ from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import Index, Number, Place
 from ncjax.kernel.program import Shape, Value
 
+Kind = TypeVar("Kind", Array, Buffer)
 Steps = Sequence[tuple[int, int] | None]
 """For each axis of a view, the axis of the array that it moves along and by how much; `None` stands still."""
 
 
-def view(b: Builder, x: Array, shape: Shape, steps: Steps, starts: Place = ()) -> Array:
+def view(b: Builder, x: Kind, shape: Shape, steps: Steps, starts: Place = ()) -> Kind:
     steps, starts = [step if n > 1 else None for step, n in zip(steps, shape)], starts or [0] * len(x.shape)
     if isinstance(x, Buffer):
         strides = tuple(x.strides[step[0]] * step[1] if step else 0 for step in steps)
@@ -28,42 +30,39 @@ def view(b: Builder, x: Array, shape: Shape, steps: Steps, starts: Place = ()) -
                 source[step[0]] += i * step[1]
         return b.at(x, source)
 
-    friction = [(x.friction[step[0]] if step[1] == 1 else len(x.reads)) if step else 0 for step in steps]
-    return Array(
-        shape, x.dtype, x.varying or is_varying(*starts), element, x.cost, x.depth + 1, elsewhere(x), friction
-    )
+    def friction(axis: int, stride: int) -> int:
+        return x.friction[axis] if stride == 1 else len(x.reads)
+
+    varying, frictions = x.varying or is_varying(*starts), [friction(*step) if step else 0 for step in steps]
+    return Array(shape, x.dtype, varying, element, x.cost, x.depth + 1, elsewhere(x), frictions)
 
 
 def along(axes: Sequence[int | None]) -> Steps:
     return [None if a is None else (a, 1) for a in axes]
 
 
-def elementwise(b: Builder, name: str, out: Value, *arrays: Array, **params: Any) -> Array:
-    varying = any(x.varying for x in arrays)
-    arrays = tuple(
-        x if x.shape == out.shape else broadcast(b, x, out.shape, range(len(x.shape))) for x in arrays
-    )
-    arrays = tuple(
-        b.cheap(x, 2) if varying and not x.varying else x for x in arrays
-    )  # Else it would be scalar.
+def elementwise(b: Builder, name: str, out: Value, *operands: Array, **params: Any) -> Array:
+    varying = any(x.varying for x in operands)
+    arrays = [
+        x if x.shape == out.shape else broadcast(b, x, out.shape, range(len(x.shape))) for x in operands
+    ]
+    # What members share is quicker to compute beforehand, in vectors, than among them as scalars.
+    arrays = [b.cheap(x, 2) if varying and not x.varying else x for x in arrays]
 
     def element(place: Place) -> Number:
         return arithmetic.apply(b, name, *(b.at(x, place) for x in arrays), to=out.dtype, **params)
 
     distinct = dict.fromkeys(arrays)
-    cost, depth = (
-        arithmetic.cost(name, params) + sum(x.cost for x in distinct),
-        1 + max(x.depth for x in arrays),
-    )
-    reads = frozenset[Any]().union(*(x.reads for x in arrays))
+    cost = arithmetic.cost(name, params) + sum(x.cost for x in distinct)
+    depth = 1 + max(x.depth for x in arrays)
+    reads = frozenset(read for x in arrays for read in x.reads)
     friction = [min(sum(each), len(reads)) for each in zip(*(x.friction for x in distinct))]
     return Array(out.shape, out.dtype, varying, element, cost, depth, reads, friction)
 
 
 def broadcast(b: Builder, x: Array, shape: Shape, axes: Sequence[int]) -> Array:
-    steps = along(
-        [axes.index(a) if a in axes and x.shape[axes.index(a)] > 1 else None for a in range(len(shape))]
-    )
+    sources = {a: own for own, a in enumerate(axes) if x.shape[own] > 1}
+    steps = along([sources.get(a) for a in range(len(shape))])
     return view(b, b.cheap(x) if math.prod(shape) > x.size else x, shape, steps)
 
 
@@ -91,56 +90,53 @@ def _splitting(old: Shape, new: Shape) -> Steps | None:
 
 
 def _reshape(b: Builder, out: Value, x: Array, *, dimensions: Sequence[int] = ()) -> Array:
-    return reshape(
-        b,
-        view(b, x, tuple(x.shape[a] for a in dimensions), along(dimensions)) if dimensions else x,
-        out.shape,
-    )
+    if dimensions:
+        x = view(b, x, tuple(x.shape[a] for a in dimensions), along(dimensions))
+    return reshape(b, x, out.shape)
+
+
+def _broadcast(b: Builder, out: Value, x: Array, *, shape: Shape, broadcast_dimensions: Shape) -> Array:
+    return broadcast(b, x, out.shape, broadcast_dimensions)
 
 
 def _slice(
     b: Builder, out: Value, x: Array, *, start_indices: Shape, limit_indices: Shape, strides: Shape = ()
 ) -> Array:
-    return view(
-        b, x, out.shape, list(enumerate(strides or [1] * len(x.shape))), list(map(int, start_indices))
-    )
+    steps = list(enumerate(strides or [1] * len(x.shape)))
+    return view(b, x, out.shape, steps, list(map(int, start_indices)))
 
 
 def _rev(b: Builder, out: Value, x: Array, *, dimensions: Sequence[int]) -> Array:
     steps = [(a, -1 if a in dimensions else 1) for a in range(len(x.shape))]
-    return view(b, x, x.shape, steps, [(n - 1) * (a in dimensions) for a, n in enumerate(x.shape)])
+    return view(b, x, x.shape, steps, [n - 1 if a in dimensions else 0 for a, n in enumerate(x.shape)])
 
 
-def _iota(b: Builder, out: Value, *, dtype: Any, shape: Shape, dimension: int) -> Array:
-    return Array(
-        out.shape,
-        out.dtype,
-        False,
-        lambda place: arithmetic.convert(b, b.number(place[dimension]), out.dtype),
-    )
+def _iota(b: Builder, out: Value, *, dtype: np.dtype, shape: Shape, dimension: int) -> Array:
+    def element(place: Place) -> Number:
+        return arithmetic.convert(b, b.number(place[dimension]), out.dtype)
+
+    return Array(out.shape, out.dtype, False, element)
 
 
 def _concatenate(b: Builder, out: Value, *parts: Array, dimension: int) -> Array:
     varying = any(part.varying for part in parts)
     inner = min(reversed(range(len(out.shape))), key=lambda a: sum(b.slowness(p, a) * p.size for p in parts))
     result = b.buffer(out.shape, out.dtype, varying, -1 if varying else inner)
-    for part, start in zip(parts, itertools.accumulate((part.shape[dimension] for part in parts), initial=0)):
-        b.assign(
-            (b.part(result, [start * (a == dimension) for a in range(len(out.shape))], part.shape), part)
-        )
+    corner = [0] * len(out.shape)
+    for part in parts:
+        b.assign((b.part(result, corner, part.shape), part))
+        corner[dimension] += part.shape[dimension]
     return result
 
 
 def _pad(b: Builder, out: Value, x: Array, filling: Array, *, padding_config: Sequence[Shape]) -> Array:
     """A negative margin is cut off afterwards."""
-    lows, highs, gaps = (
-        ([int(n) for n in column] for column in zip(*padding_config)) if x.shape else ([], [], [])
-    )
+    lows, highs, gaps = ([int(margins[k]) for margins in padding_config] for k in range(3))
     shape = tuple(n - min(low, 0) - min(high, 0) for n, low, high in zip(out.shape, lows, highs))
     result = b.buffer(shape, out.dtype, x.varying or filling.varying)
     b.assign((result, broadcast(b, filling, shape, ())))
     inside = view(b, result, x.shape, [(a, gap + 1) for a, gap in enumerate(gaps)], [max(n, 0) for n in lows])
-    b.assign((inside, x))  # type: ignore[arg-type]
+    b.assign((inside, x))
     return b.part(result, [max(-n, 0) for n in lows], out.shape)
 
 
@@ -149,9 +145,7 @@ def _windows(b: Builder, out: Value, x: Array, *, sizes: Shape, strides: Shape, 
 
 
 VIEWS: dict[str, Callable[..., Array]] = {
-    "broadcast_in_dim": lambda b, out, x, *, shape, broadcast_dimensions: broadcast(
-        b, x, out.shape, broadcast_dimensions
-    ),
+    "broadcast_in_dim": _broadcast,
     "transpose": lambda b, out, x, *, permutation: view(b, x, out.shape, along(permutation)),
     "squeeze": lambda b, out, x, *, dimensions: reshape(b, x, out.shape),
     "reshape": _reshape,

@@ -7,8 +7,12 @@ from typing import Any
 
 import jax
 
-from ncjax.kernel.lowering import Options, leave_to_xla
+from ncjax.kernel.call import Options, leave_to_xla
 from ncjax.kernel.primitive import in_kernel
+
+Function = Callable[..., Any]
+Axes = Any
+"""An axis, `None`, or a pytree of those."""
 
 options = jax.make_user_context(Options())
 """JAX traces a jitted function again when this changes."""
@@ -27,9 +31,7 @@ def plain_jax() -> Iterator[None]:
         yield
 
 
-def vmap(
-    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, strict: bool = False
-) -> Callable[..., Any]:
+def vmap(fun: Function, in_axes: Axes = 0, out_axes: Axes = 0, *, strict: bool = False) -> Function:
     """`jax.vmap`, compiled on a CPU to one native loop that runs on every core.
 
     The results are `jax.vmap`'s up to rounding, with the same random bits. XLA does the work where there is
