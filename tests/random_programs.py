@@ -3,10 +3,16 @@
 The numbers are whole and stay small, so that the kernel and XLA must agree exactly in any order of sums.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from kernel_support import LAYOUTS, assert_same, in_kernel
+from kernel_support import LAYOUTS, assert_same, layout
+
+import ncjax as nc
+
+# XLA takes most of the time, and these save much of it.
+HASTY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 def pick(rng, items):
@@ -83,12 +89,22 @@ def folded(rng, pool, x):
     return small(pick(rng, folds)(axis).astype(x.dtype))
 
 
+def edge(rng, carry, x):
+    """A view of a larger part of the carry, which may be overwritten before x is."""
+    views = [view for y in carry if y.ndim == 2 for view in (y[-1], y[:, 0]) if view.shape == x.shape]
+    return pick(rng, views) if views and rng.random() < 0.5 else x
+
+
 def body(rng, pool, carry, depth):
     """The next carry. Each is new, or itself, or another's, or a patch of either."""
+    if depth and rng.random() < 0.3:  # The inner loop or branch works in the outer one's own memory.
+        carry = pick(rng, [repeated, branched])(rng, pool, carry, depth - 1)[-len(carry) :]
+        return carry, pool
     inner = grown(rng, [*pool[-3:], *carry], depth)
     fresh = [*carry, *inner[len(pool[-3:]) + len(carry) :]]
     results = [x if rng.random() < 0.15 else like(rng, fresh, x.shape) for x in carry]
-    return [patched(rng, inner, x) if x.ndim and rng.random() < 0.4 else x for x in results], inner
+    results = [patched(rng, inner, x) if x.ndim and rng.random() < 0.4 else x for x in results]
+    return [edge(rng, carry, x) for x in results], inner
 
 
 def scanned(rng, pool, carry, depth):
@@ -132,7 +148,7 @@ def grown(rng, pool, depth):
     return pool
 
 
-def check(seed, jit):
+def check(seed):
     """Compare one program in two layouts with XLA, which runs it for one member after another."""
     rng = np.random.default_rng(seed)
     n, m = (pick(rng, [1, 2, 3, 4, 5, 9, 17]) for _ in range(2))
@@ -142,16 +158,26 @@ def check(seed, jit):
         rng.integers(-5, 6, (members,) * (a == 0) + shape).astype(dtype) for shape, a in zip(shapes, axes)
     ]
 
+    def member(i):
+        return [x if axis is None else x[i] for x, axis in zip(arrays, axes)]
+
     def program(*arrays):
         rng = np.random.default_rng([seed, 1])
         pool = grown(rng, arrays, 0)
         pool += pick(rng, [scanned, repeated, branched])(rng, pool, [pick(rng, pool) for _ in range(3)], 2)
         return [x for x in grown(rng, pool, 0)[len(arrays) :] if rng.random() < 0.7] + pool[-3:]
 
-    alone = jit(program)
-    each = [alone(*(x if a is None else x[i] for x, a in zip(arrays, axes))) for i in range(members)]
+    def in_layout(chosen, arrays):
+        with layout(*chosen, hot=bool(rng.integers(2))):
+            return nc.vmap(alone, tuple(axes), strict=True)(*arrays)
+
+    traced = jax.make_jaxpr(program)(*member(0))
+    alone = jax.extend.core.jaxpr_as_fun(traced)
+    by_xla = jax.jit(alone, compiler_options=HASTY)
+    each = [jax.device_get(by_xla(*member(i))) for i in range(members)]
     expected = [np.stack(column) for column in zip(*each)]
-    for chosen_layout in pick(rng, LAYOUTS[:4]), pick(rng, [*LAYOUTS[4:], (4, 8), (4, 2)]):
-        chosen_layout = (*chosen_layout, bool(rng.integers(2)))
-        found = in_kernel(alone, arrays, tuple(axes), chosen_layout)
-        assert_same(found, expected, 1e-30, f"for seed {seed} in layout {chosen_layout}")
+    layouts = pick(rng, LAYOUTS[:4]), pick(rng, [*LAYOUTS[4:], (4, 8), (4, 2)])
+    lowered = jax.jit(lambda arrays: [in_layout(chosen, arrays) for chosen in layouts]).lower(arrays)
+    assert lowered.as_text().count("custom_call @ncjax_kernel") == 2
+    for chosen, found in zip(layouts, lowered.compile(HASTY)(arrays)):
+        assert_same(found, expected, 1e-30, f"for seed {seed} in layout {chosen}")
