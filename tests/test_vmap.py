@@ -165,6 +165,22 @@ def test_ways_to_differentiate(how):
     assert_as_jax(lambda vmap: DERIVATIVES[how](loss(vmap, "remat"))(W[0], X))
 
 
+def test_a_custom_vjp_has_a_hessian():
+    assert_as_jax(lambda vmap: DERIVATIVES["hessian"](loss(vmap, "custom_vjp"))(W[0], X))
+
+
+def test_tangents_pass_through_while_loops_beside_keys_and_integers():
+    def member(key, x):
+        turns, y = lax.while_loop(lambda s: s[1] @ s[1] < 9, lambda s: (s[0] + 1, s[1] * 1.5), (0, x))
+        return y, turns, random.split(key)
+
+    def use(vmap):
+        values, tangents = jax.jvp(lambda x: vmap(member)(random.split(KEY, 5), x), (X,), (W,))
+        return values, tangents[0]
+
+    assert_as_jax(use)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", DERIVATIVES)
 @pytest.mark.parametrize("name", MEMBERS)
@@ -172,11 +188,13 @@ def test_every_way_to_differentiate_every_member(name, how):
     def use(vmap):
         return DERIVATIVES[how](loss(vmap, name))(W[0], X)
 
-    if name == "custom_vjp" and "jvp" in how:
-        with pytest.raises((TypeError, NotImplementedError)):
-            use(strict) if how == "jvp" else use(jax.vmap)
-    else:
-        assert_as_jax(use)
+    if name == "custom_vjp" and "jvp" in how:  # JAX has no such derivative.
+        with pytest.raises((TypeError, NotImplementedError), match=r"custom_(vjp|lin)"):
+            use(strict)
+    else:  # `jax.vmap` itself fails on one of these, so the members go one after another.
+        assert_same(
+            use(strict), use(lambda member, _: lambda w, x: jnp.stack([member(w, a) for a in x])), 2e-5
+        )
 
 
 def test_xla_sums_the_gradient_of_a_large_shared_array(log):
@@ -390,9 +408,9 @@ def test_a_long_program_needs_no_deep_recursion():
 
 
 @pytest.mark.exhaustive
-def test_a_very_long_program_is_left_to_xla():
+def test_a_very_long_program_has_no_kernel():
     def member(x):
-        return functools.reduce(lambda x, _: lax.sin(x), range(4000), x)
+        return functools.reduce(lambda x, _: lax.sin(x), range(9000), x)
 
     with pytest.raises(NotImplementedError, match="a program this long"):
         strict(member)(X)

@@ -18,14 +18,22 @@ def jvp(
     arrays: Arrays, tangents: Sequence[Tangent], *, call: Call, grid: Grid
 ) -> tuple[Arrays, list[Tangent]]:
     """The tangents get a call of their own, which is linear in them, and so can be transposed."""
-    results, n = kernel_p.bind(*arrays, call=call, grid=grid), len(arrays)
+    n = len(arrays)
     moving = [
         k for k, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero) and _is_real(tangent)
     ]
 
+    def values(*a: jax.Array) -> Arrays:
+        """As under `jax.grad`, a `custom_vjp`'s forward rule replaces it, and can be differentiated again."""
+        return jax.linearize(_with(call, a, moving), *(a[k] for k in moving))[0]
+
     def forward(*a: jax.Array) -> Arrays:
         return jax.jvp(_of(call, a[:n], moving), tuple(a[k] for k in moving), a[n:])[1]
 
+    if call.primal:  # It must stay as it is, in case it is transposed.
+        results = kernel_p.bind(*arrays, call=call, grid=grid)
+    else:
+        results = bind(values, grid, arrays, call.options)
     both = Grid(grid.sizes, (*grid.mapped, *(grid.mapped[k] for k in moving)))
     found = iter(bind(forward, both, [*arrays, *(tangents[k] for k in moving)], call.options, (call, moving)))
     return results, [
@@ -82,14 +90,19 @@ def _sums_too_much(call: Call, shared: Sequence[int]) -> bool:
     return True
 
 
-def _of(function: Flat, arrays: Arrays, chosen: Sequence[int]) -> Flat:
-    """The function's real results, as a function of the `chosen` arguments alone."""
+def _with(function: Flat, arrays: Arrays, chosen: Sequence[int]) -> Flat:
+    """A function of the `chosen` arguments alone, with the others fixed."""
 
     def partial(*values: jax.Array) -> Arrays:
         given = dict(zip(chosen, values))
-        return list(filter(_is_real, function(*(given.get(k, a) for k, a in enumerate(arrays)))))
+        return function(*(given.get(k, a) for k, a in enumerate(arrays)))
 
     return partial
+
+
+def _of(function: Flat, arrays: Arrays, chosen: Sequence[int]) -> Flat:
+    """Likewise, with only the results that have derivatives."""
+    return lambda *values: list(filter(_is_real, _with(function, arrays, chosen)(*values)))
 
 
 def _is_real(array: Tangent) -> bool:
