@@ -161,6 +161,10 @@ def check(seed):
     def member(i):
         return [x if axis is None else x[i] for x, axis in zip(arrays, axes)]
 
+    def one_by_one(function):
+        each = [jax.device_get(function(*member(i))) for i in range(members)]
+        return [np.stack(column) for column in zip(*each)]
+
     def program(*arrays):
         rng = np.random.default_rng([seed, 1])
         pool = grown(rng, arrays, 0)
@@ -173,11 +177,12 @@ def check(seed):
 
     traced = jax.make_jaxpr(program)(*member(0))
     alone = jax.extend.core.jaxpr_as_fun(traced)
-    by_xla = jax.jit(alone, compiler_options=HASTY)
-    each = [jax.device_get(by_xla(*member(i))) for i in range(members)]
-    expected = [np.stack(column) for column in zip(*each)]
+    expected = one_by_one(jax.jit(alone, compiler_options=HASTY))
     layouts = pick(rng, LAYOUTS[:4]), pick(rng, [*LAYOUTS[4:], (4, 8), (4, 2)])
     lowered = jax.jit(lambda arrays: [in_layout(chosen, arrays) for chosen in layouts]).lower(arrays)
     assert lowered.as_text().count("custom_call @ncjax_kernel") == 2
     for chosen, found in zip(layouts, lowered.compile(HASTY)(arrays)):
+        if not all(map(np.array_equal, found, expected)):
+            with jax.disable_jit():  # jaxlib 0.10 miscompiles seed 1300, but not one operation at a time.
+                expected = one_by_one(alone)
         assert_same(found, expected, 1e-30, f"for seed {seed} in layout {chosen}")
