@@ -101,7 +101,7 @@ LINEN = {
 }
 
 
-@pytest.mark.parametrize("name", cases(LINEN, ["norm and dropout"]))
+@pytest.mark.parametrize("name", cases(LINEN, ["mlp"]))
 def test_a_linen_layer(name):
     def member(key):
         model = Linen(LINEN[name])
@@ -169,7 +169,7 @@ EQUINOX = {
 }
 
 
-@pytest.mark.parametrize("name", cases(EQUINOX, ["attention"]))
+@pytest.mark.parametrize("name", cases(EQUINOX, ["norm and dropout"]))
 def test_an_equinox_layer(name):
     make, apply = EQUINOX[name]
 

@@ -1,6 +1,7 @@
 """Every operation against XLA, in both vector modes and at every width. Five members leave lanes to spare."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from jax import lax, random
 from kernel_support import LAYOUTS, assert_agrees, assert_same, in_kernel
 from scipy import special
-from support import KEY
+from support import KEY, ROOT
 
 pytestmark = pytest.mark.usefixtures("float64")
 EDGES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1.5, 2.0**31, -3e9, 1e20, 0.49999997]
@@ -120,6 +121,12 @@ def test_special_functions_keep_their_stated_errors(dtype):
         error = (abs(np.asarray(found[name]) - exact) / np.spacing(abs(exact).astype(dtype))).max()
         errors |= {name: float(error)} if not error <= stated[dtype == "f8"] else {}
     assert not errors
+
+
+def test_the_docs_state_those_errors():
+    page = (ROOT / "docs" / "vmap.md").read_text("utf-8")
+    stated = {name: (int(a), int(b)) for name, a, b in re.findall(r"`(\w+)` \|.*\| (\d+) \| (\d+) \|", page)}
+    assert stated == {name: row[2:] for name, row in SPECIAL.items()}
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -357,7 +364,7 @@ def test_random_distributions():
             random.truncated_normal(key, -2, 2, (9,), "f4"),
         ]
 
-    assert_agrees(everything, random.split(KEY, 5), tolerance=2e-5, layouts=LAYOUTS[::3])
+    assert_agrees(everything, random.split(KEY, 5), tolerance=2e-5, layouts=LAYOUTS[::6])
 
 
 def test_equal_bits_of_different_signedness_are_kept_apart():

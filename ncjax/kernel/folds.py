@@ -62,6 +62,7 @@ def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor])
 def _prepared(
     b: Builder, x: Array, axes: Sequence[int | None], space: Shape, axis: int | None, varying: bool
 ) -> Array:
+    """An operand that is read many times is stored first, with its neighbours along the vectors' axis."""
     inner, is_reused = None if axis is None else axes[axis], x.size < math.prod(space)
     if is_reused and inner is not None and (x.cost or x.friction[inner]):
         return b.stored(x, inner=inner)
@@ -138,6 +139,7 @@ class _Fold:
         return [self._across(total) for total in totals] if self.axis in axes else totals
 
     def _over(self, axes: Sequence[int], places: Sequence[Place], totals: Totals) -> Totals:
+        """The totals, joined with every term along these axes from the places."""
         if not axes:
             return list(map(self._join, totals, places))
         b, a, n = self.b, axes[0], len(places)
@@ -169,6 +171,7 @@ class _Fold:
     def _loop(
         self, count: int, terms: int, body: Callable[[Index, Totals], Totals], totals: Totals
     ) -> Totals:
+        """A loop that adds so many `terms` at each turn, cut into runs if it is long."""
         b, run = self.b, max(1, _RUN // max(terms, 1))
         runs = count // run if count * terms > 2 * _RUN and self.name == "add" else 0
 
@@ -189,6 +192,7 @@ class _Fold:
         return [apply(self.b, self.name, x, y) for x, y in zip(first, second)]
 
     def _across(self, x: Number) -> Number:
+        """The total of a vector's lanes."""
         while x.count > 1:
             half = 1 << ((x.count - 1).bit_length() - 1)
             filling = self.b.splat(self._identity, x.count)

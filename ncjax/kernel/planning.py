@@ -41,6 +41,7 @@ def plan(program: Program, grid: Grid, machine: Machine, cores: int, lanes: int 
     # Along one axis of a grid, members share more, such as the order of their patterns.
     choices = dict.fromkeys([*((a,) for a in everyone if 2 * grid.sizes[a] > width), everyone])
     best = quickest(*(tried(width, axes) for axes in choices))
+    # Code that waits for its results has time for a second vector, and would wait as long for one member.
     if best.block.waiting > 0.1 and share > width:
         best = quickest(best, tried(2 * width, best.block.layout.axes))
     return best if best.block.waiting > 0.3 and share >= width else quickest(best, tried(1, ()))

@@ -114,13 +114,14 @@ def _last_uses(program: Program) -> dict[Value, int]:
 @functools.lru_cache(64)
 def _most_costs(program: Program) -> dict[Value, int]:
     """For each value that several loops read, the most that it may cost without being stored."""
-    loops: dict[Value, set[Value | Shape]] = defaultdict(set)
-    reread = set()
+    loops: dict[Value, set[Value | Shape]] = defaultdict(set)  # Each is named by what it fills.
+    reread = set()  # Those whose every element is read many times, which are worth storing at any cost.
     for value in program.outputs:
         loops[value].add(value.shape)  # Results of one shape are written in one pass.
     for step in reversed(program.steps):
         out, is_view = step.outputs[0], step.name in ("transpose", "reshape", "squeeze", "broadcast_in_dim")
         is_elementwise = step.name in arithmetic.NAMES
+        # Elementwise work joins the loop that reads it, if there is just one.
         loop = next(iter(loops[out])) if is_elementwise and len(loops[out]) == 1 else out
         for value in step.inputs:
             loops[value].add(loop if value.shape == out.shape else out)
