@@ -3,8 +3,10 @@
 from ncjax import plot, stop
 from ncjax.data.dataset import Dataset, dataset
 from ncjax.data.scaling import standardize
+from ncjax.data.sources import stream
 from ncjax.data.splits import split
 from ncjax.kernel.vmap import plain_jax, vmap
+from ncjax.learner import Learner
 from ncjax.network.activations import Activation
 from ncjax.network.functions import accuracy, backprop, deltas, error, forward
 from ncjax.network.losses import Loss
@@ -17,19 +19,19 @@ from ncjax.rules.descent import delta_rule, momentum
 from ncjax.rules.quickprop import quickprop
 from ncjax.rules.rprop import rprop
 from ncjax.rules.rule import Supplied
+from ncjax.runtime.train import train
 from ncjax.stop import Check
 from ncjax.storage import load, save
 from ncjax.sweeps.result import Sweep
 from ncjax.sweeps.settings import grid
 from ncjax.sweeps.sweep import sweep
 from ncjax.training.run import Run, Status
-from ncjax.training.train import train
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Activation", "Check", "Dataset", "Layer", "Loss", "Model", "Network", "Run", "Status", "Supplied",
-    "Sweep", "accuracy", "anneal", "backprop", "dataset", "delta_rule", "deltas", "error", "forward", "grid",
-    "init", "load", "metropolis", "momentum", "plain_jax", "plot", "quickprop", "rprop", "save", "schedules",
-    "split", "standardize", "stop", "sweep", "train", "vmap",
+    "Activation", "Check", "Dataset", "Layer", "Learner", "Loss", "Model", "Network", "Run", "Status",
+    "Supplied", "Sweep", "accuracy", "anneal", "backprop", "dataset", "delta_rule", "deltas", "error",
+    "forward", "grid", "init", "load", "metropolis", "momentum", "plain_jax", "plot", "quickprop", "rprop",
+    "save", "schedules", "split", "standardize", "stop", "stream", "sweep", "train", "vmap",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ncjax.arguments import number, whole_number
-from ncjax.backend.trees import select
+from ncjax.trees import select
 
 __all__ = ["generalization_loss", "patience", "progress", "quotient", "target", "up", "within"]
 
@@ -20,13 +20,13 @@ class Check(NamedTuple):
     """What a criterion or `record` sees at a check.
 
     Attributes:
-        net: The network, with the member's own slope.
+        net: The network, with the member's own slope; or the learner.
         params: The current weights.
         state: The rule's state.
         epoch: The number of epochs so far.
         train_error: E per pattern on the training set.
         validation_error: E per pattern on the validation set, or `None`.
-        largest_miss: The largest |d − y| on the training set.
+        largest_miss: The largest |d − y| on the training set; `None` for a learner without `outputs`.
     """
 
     net: Any
@@ -54,6 +54,18 @@ class Trend(NamedTuple):
     rises: jax.Array
     """Strips in a row at whose end it had risen."""
 
+    def after(self, strip: Any, train_error: jax.Array, watched: jax.Array) -> "Trend":
+        begins, ends = (self.checks - 1) % strip == 0, self.checks % strip == 0
+        rises = jnp.where(watched > self.strip_end, self.rises + 1, 0)
+        return Trend(
+            self.checks + 1,
+            jnp.minimum(watched, self.lowest),
+            jnp.where(watched < self.lowest, 0, self.stale + 1),
+            jnp.where(begins, train_error, self.strip_total + train_error),
+            jnp.where(begins, train_error, jnp.minimum(self.strip_lowest, train_error)),
+            *select(ends, (watched, rises), (self.strip_end, self.rises)),
+        )
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -69,20 +81,6 @@ class Criterion:
     def start(self, dtype: Any) -> Trend | None:
         zero, infinity = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)
         return None if self.strip is None else Trend(zero, infinity, zero, infinity, infinity, infinity, zero)
-
-    def observe(self, trend: Trend | None, train_error: jax.Array, watched: jax.Array) -> Trend | None:
-        if trend is None:
-            return None
-        begins, ends = (trend.checks - 1) % self.strip == 0, trend.checks % self.strip == 0
-        rises = jnp.where(watched > trend.strip_end, trend.rises + 1, 0)
-        return Trend(
-            trend.checks + 1,
-            jnp.minimum(watched, trend.lowest),
-            jnp.where(watched < trend.lowest, 0, trend.stale + 1),
-            jnp.where(begins, train_error, trend.strip_total + train_error),
-            jnp.where(begins, train_error, jnp.minimum(trend.strip_lowest, train_error)),
-            *select(ends, (watched, rises), (trend.strip_end, trend.rises)),
-        )
 
     def is_met(self, check: Check, trend: Trend | None) -> jax.Array:
         met = jnp.asarray(self.test(self, check, trend))
@@ -167,6 +165,10 @@ def _target(criterion: Criterion, check: Check, trend: None) -> jax.Array:
 
 
 def _within(criterion: Criterion, check: Check, trend: None) -> jax.Array:
+    if check.largest_miss is None:
+        raise ValueError(
+            "stop.within needs patterns (x, d), and a Learner with outputs= that match d: pass them."
+        )
     return _limit(criterion, check) >= check.largest_miss
 
 

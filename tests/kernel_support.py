@@ -46,3 +46,8 @@ def assert_agrees(fun, *args, in_axes=0, tolerance=0.0, layouts=LAYOUTS):
     expected = jax.jit(jax.vmap(fun, in_axes))(*args)
     for chosen in layouts:
         assert_same(in_kernel(fun, args, in_axes, chosen), expected, tolerance, f"in layout {chosen}")
+
+
+def insisting():
+    """Training fails unless a kernel does it."""
+    return options(options.value._replace(strict=True))

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_support import layout
 from support import KEY, assert_close, problem
 
 import ncjax as nc
-from ncjax.backend.loops import repeat
-from ncjax.backend.products import FUSED, MATRIX
-from ncjax.network import passes
 
 SINE = nc.Activation(jnp.sin, lambda s, y: jnp.cos(s))
 QUARTIC = nc.Loss(lambda y, d: (y - d) ** 4, lambda y, d: 4 * (y - d) ** 3)
@@ -38,15 +36,16 @@ def test_backprop_equals_jax_grad(float64, output, loss):
         assert_close(nc.backprop(net, params, data), jax.grad(nc.error, 1)(net, params, data), 1e-11)
 
 
-# Members and patterns that lead a sweep to lanes, to one fused network, and to matrix products.
-LAYOUTS = [(256, 5), (1, 5), (8, 2100)]
+# The members in a vector, with one for vectors of neighbours; and the patterns, of which many go in pieces.
+LAYOUTS = [(8, 5), (1, 5), (8, 2100), (1, 75)]
 
 
-def assert_training_follows_jax_grad(net, members, patterns):
+def assert_training_follows_jax_grad(net, lanes, patterns):
     data = reachable_data(patterns, 2)
-    runs = nc.sweep(
-        KEY, net, nc.delta_rule(1.0), {"seed": range(members)}, data, epochs=1, record=_weights
-    ).runs
+    with layout(8, lanes):
+        runs = nc.sweep(
+            KEY, net, nc.delta_rule(1.0), {"seed": range(11)}, data, epochs=1, record=_weights
+        ).runs
     before, after = (jax.tree.map(lambda a, i=i: a[-1, i], runs.records) for i in (0, 1))
     assert_close(jax.tree.map(np.subtract, before, after), jax.grad(nc.error, 1)(net, before, data), 1e-11)
 
@@ -59,35 +58,15 @@ def _weights(check):
 def test_training_follows_jax_grad(float64, top):
     """Each output and loss, with the hidden activations, depths and layouts in rotation."""
     net = nc.Network((3, *[4] * (top % 4), 2), HIDDEN[top % 6], TOPS[top][0], 1.7, TOPS[top][1])
-    assert_training_follows_jax_grad(net, *LAYOUTS[top % 3])
-
-
-def gradients_in_every_layout(net, params, data):
-    """The passes as the backend runs them: in lanes, fused alone, and as matrix products over a block."""
-    batch, block = (
-        passes.Batch(*(jnp.asarray(a.T) for a in data)),
-        jax.tree.map(lambda a: jnp.stack([a] * 2), params),
-    )
-
-    def gradient(products, params):
-        return passes.backprop(net, params, *passes.forward(net, params, batch.x, products), batch, products)
-
-    def fused(params):
-        return repeat(lambda _, params: gradient(FUSED, params), 0, 1, params, fused=True)
-
-    mapped = jax.vmap(fused)(block), jax.vmap(lambda params: gradient(MATRIX, params))(block)
-    return [fused(params), *jax.tree.map(lambda a: a[1], mapped)], [
-        jax.grad(nc.error, 1)(net, params, data)
-    ] * 3
+    assert_training_follows_jax_grad(net, *LAYOUTS[(top + top // 4) % 4])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("output", "loss"), TOPS)
-def test_backprop_equals_jax_grad_for_every_network_in_every_layout(float64, output, loss):
-    data = reachable_data(5, 2)
+def test_training_follows_jax_grad_for_every_network_in_every_layout(float64, output, loss):
     for net in every_network(output, loss, (1, 2, 3)):
-        both = jax.jit(lambda params, net=net: gradients_in_every_layout(net, params, data))
-        assert_close(*both(nc.init(KEY, net, 1.0)), 1e-11)
+        for chosen in LAYOUTS:
+            assert_training_follows_jax_grad(net, *chosen)
 
 
 @settings(max_examples=10)

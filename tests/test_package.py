@@ -96,24 +96,24 @@ def test_a_benchmark_prints_a_table(name, tmp_path):
     assert output_of(python(ROOT / "experiments" / f"{name}.py", "--small", cwd=tmp_path)).count("\n| ") >= 2
 
 
-def test_imports_run_one_way():
-    tiers = [
-        "kernel",
-        "backend",
-        "runtime",
-        "storage arguments extras",
-        "data",
-        "rules network stop",
-        "training",
-        "sweeps",
-        "plot",
-    ]
-    rank = {name: i for i, tier in enumerate(tiers) for name in tier.split()}
+def imports():
+    """Each part of the package, with each part that it imports from, and the names that it takes."""
     package = Path(nc.__file__).parent
-    imports = {
-        (path.relative_to(package).parts[0].removesuffix(".py"), imported)
+    return {
+        (path.relative_to(package).parts[0].removesuffix(".py"), imported, names)
         for path in package.rglob("[a-z]*.py")
-        for imported in re.findall(r"from ncjax\.(\w+)", path.read_text("utf-8"))
+        for imported, names in re.findall(r"from ncjax\.(\w+)\S* import (.*)", path.read_text("utf-8"))
     }
-    assert ("sweeps", "training") in imports
-    assert not [(a, b) for a, b in imports if a != b and rank[a] <= rank[b]]
+
+
+def test_imports_run_one_way():
+    tiers = "kernel trees extras, arguments storage noise, learner, data, rules stop, network, training"
+    tiers += ", runtime, sweeps, plot estimators"
+    rank = {name: i for i, tier in enumerate(tiers.split(",")) for name in tier.split()}
+    assert ("sweeps", "training", "Run") in imports()
+    assert not [(a, b) for a, b, _ in imports() if a != b and rank[a] <= rank[b]]
+
+
+def test_the_mathematics_knows_nothing_of_the_kernel():
+    users = {(a, names) for a, b, names in imports() if b == "kernel" and a not in ("kernel", "runtime")}
+    assert users == {("training", "kernelized")}

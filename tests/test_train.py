@@ -262,15 +262,12 @@ def test_vmap_without_jit_finds_a_tracer_hidden_in_a_closure(float64):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("rule", [nc.momentum(0.1), nc.anneal()])
-def test_accelerators_get_full_precision_and_no_cpu_tuning(platform, rule):
+def test_accelerators_get_full_precision_and_no_kernel(platform, rule):
     train = jax.jit(jax.vmap(lambda key: nc.train(key, NET, rule, DATA, epochs=3, batch_size=4)))
-    text, on_cpu = (
-        jax.export.export(train, platforms=[p])(jax.random.split(KEY, 4)).mlir_module()
-        for p in (platform, "cpu")
-    )
-    assert "xla_cpu" in on_cpu
-    assert "xla_cpu" not in text
-    assert "inlineable" not in text
+    keys = jax.random.split(KEY, 40)
+    text = jax.export.export(train, platforms=[platform])(keys).mlir_module()
+    assert "@ncjax_kernel" in train.lower(keys).as_text()
+    assert "@ncjax_kernel" not in text
     assert 0 < text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
 
 

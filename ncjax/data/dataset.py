@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.backend.jaxprs import is_traced
 from ncjax.data import tables
 from ncjax.storage import stored
+from ncjax.trees import is_traced
 
 
 @stored

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.backend.jaxprs import is_traced
 from ncjax.data.dataset import Data, Dataset, Scaling, as_dataset
+from ncjax.trees import is_traced
 
 Table = np.ndarray | jax.Array
 _SINGLE, _DOUBLE = 8 * 2.0**-23, 64 * 2.0**-52

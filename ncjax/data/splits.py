@@ -12,7 +12,7 @@ from ncjax.data.dataset import Data, Dataset, as_dataset
 def stratified_order(key: jax.Array, data: Dataset) -> np.ndarray:
     """A random order of the rows in which every stretch holds the classes in proportion."""
     order = _generator(key).permutation(len(data))
-    if data.codes is None:
+    if getattr(data, "codes", None) is None:
         return order
     codes, position = np.asarray(data.codes)[order], np.empty(len(data))
     for code in np.unique(codes):
@@ -68,7 +68,8 @@ def _apportion(counts: list[int], shares: np.ndarray) -> np.ndarray:
 def _by_class(generator: np.random.Generator, data: Dataset) -> np.ndarray:
     """The rows sorted by class, and in random order within each."""
     order = generator.permutation(len(data))
-    return order if data.codes is None else order[np.argsort(np.asarray(data.codes)[order], kind="stable")]
+    codes = getattr(data, "codes", None)
+    return order if codes is None else order[np.argsort(np.asarray(codes)[order], kind="stable")]
 
 
 def _generator(key: jax.Array) -> np.random.Generator:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.backend.jaxprs import is_traced
+from ncjax.trees import is_traced
 
 Names = tuple[Hashable, ...]
 

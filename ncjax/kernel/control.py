@@ -15,6 +15,7 @@ from ncjax.kernel.program import (
     Shape,
     Value,
     carry_of,
+    heirs,
     varying_in_loop,
     varying_outputs,
 )
@@ -140,7 +141,7 @@ def while_loop(
 def cond(scope: "Scope", outs: Sequence[Value], *, branches: Sequence[Program]) -> list[Array]:
     """Each branch runs for the members that take it, if there are any."""
     b, flags = scope.b, varying_outputs(scope.step, [x.varying for x in scope.operands])
-    lent = _lent(scope, branches, flags)
+    lent = _lent(scope, flags)
     results = [
         lent.get(k) or b.buffer(out.shape, out.dtype, flags[k], b.inner_for(out.shape, flags[k]))
         for k, out in enumerate(outs)
@@ -154,8 +155,9 @@ def cond(scope: "Scope", outs: Sequence[Value], *, branches: Sequence[Program]) 
     return list(results)
 
 
-def _lent(scope: "Scope", branches: Sequence[Program], flags: Sequence[bool]) -> dict[int, Buffer]:
-    """An operand that some branch passes on unchanged as result k lends its memory to that result."""
-    passed = {p.inputs.index(v) + 1: k for p in branches for k, v in enumerate(p.outputs) if v in p.inputs}
-    lenders = {k: source for source, k in passed.items() if scope.operands[source].varying == flags[k]}
+def _lent(scope: "Scope", flags: Sequence[bool]) -> dict[int, Buffer]:
+    """An operand that becomes result k in some branch, changed in place or not, lends it its memory."""
+    lenders = {
+        k: source for k, source in heirs(scope.step).items() if scope.operands[source].varying == flags[k]
+    }
     return {k: scope.claim(source, flags[k]) for k, source in lenders.items()}

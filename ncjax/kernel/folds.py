@@ -30,7 +30,8 @@ def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Facto
     terms = [view(b, _prepared(b, x, axes, space, axis, varying), space, along(axes)) for x, axes in factors]
     if is_single:
         return _product(b, out, terms)
-    result = b.buffer(out.shape, out.dtype, varying, -1 if axis is None or axis >= len(out.shape) else axis)
+    inner = axis if axis is not None and axis < len(out.shape) else b.inner_for(out.shape, varying)
+    result = b.buffer(out.shape, out.dtype, varying, inner)
     _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors, terms))
     return result
 
@@ -47,6 +48,7 @@ def _product(b: Builder, out: Value, terms: Sequence[Array]) -> Array:
 
 def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor]) -> int | None:
     """The axis along which vectors take the fewest cycles, with what gathers and sums across them cost."""
+    usual = b.inner_for(space[:rank], False)
 
     def cycles(axis: int | None) -> float:
         work = math.prod(space) * (1 + sum(x.cost for x, _ in factors if x.size == math.prod(space)) / 3)
@@ -54,7 +56,9 @@ def _vector_axis(b: Builder, space: Shape, rank: int, factors: Sequence[Factor])
             return work
         gathered = sum(x.size * x.friction[own] for x, axes in factors if (own := axes[axis]) is not None)
         summed_across = math.prod(space[:rank]) if axis >= rank else 0
-        return work * b.vectors_for(space[axis]) + 2 * gathered + 6 * summed_across
+        # What lies otherwise than others of its shape will be gathered by the next step that reads both.
+        awry = math.prod(space[:rank]) if axis < rank and axis != usual else 0
+        return work * b.vectors_for(space[axis]) + 2 * gathered + 6 * summed_across + awry
 
     return min([None, *(a for a in reversed(range(len(space))) if space[a] > 1)], key=cycles)
 

@@ -120,3 +120,26 @@ def extremes(dtype: np.dtype) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+
+
+def heirs(step: Step) -> dict[int, int]:
+    """For each result that may be made in an operand's memory, that operand."""
+    if step.name == "cond":
+        # The branch that keeps the most has the last word: the others' results are then written over its.
+        found = {
+            k: j + 1 for kept in sorted(map(_origins, step.params["branches"]), key=len) for k, j in kept
+        }
+        return {k: j for j, k in {j: k for k, j in found.items()}.items()}
+    if step.name in ("scan", "while"):
+        return dict(enumerate(range(len(step.inputs))[carry_of(step)]))
+    return {0: 0} if step.name.startswith(("scatter", "dynamic_update_slice")) else {}
+
+
+def _origins(program: Program) -> list[tuple[int, int]]:
+    """The outputs that are inputs, or what became of them in place, with those inputs."""
+    origin = {value: k for k, value in enumerate(program.inputs)}
+    for step in program.steps:
+        origin |= {
+            step.outputs[k]: origin[v] for k, j in heirs(step).items() if (v := step.inputs[j]) in origin
+        }
+    return [(k, origin[value]) for k, value in enumerate(program.outputs) if value in origin]

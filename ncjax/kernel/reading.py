@@ -150,6 +150,8 @@ class _Reader:
             if name == "jit":  # JAX traces it once, so the lines inside may be another caller's.
                 line = line or equation
             return self._inline(params.get("jaxpr") or params["call_jaxpr"], inputs, line)
+        if name == "custom_vmap_call":  # Its rule is another way to the same results for each member.
+            return self._inline(params["call"], inputs, line)
         if name == "call_hi_primitive":  # JAX's own way to write one operation in terms of others.
             expand = functools.partial(equation.primitive.to_lojax, **params)
             with equation.ctx.manager:
@@ -200,7 +202,7 @@ class _Reader:
         if name == "while":  # The test and the body have constants of their own. Here both get all.
             split, fixed = params["cond_nconsts"], len(inputs) - len(outputs)
             test = self.program(params["cond_jaxpr"], inputs, [*range(split), *range(fixed, len(inputs))])
-            body = self.program(params["body_jaxpr"], inputs, range(split, len(inputs)))
+            body = self.program(_without_dead_code(params["body_jaxpr"]), inputs, range(split, len(inputs)))
             return dict(test=test, body=body, fixed=fixed, carried=len(outputs))
         # JAX's releases differ in how they count a scan's operands. Scanned ones have one axis fewer inside.
         body = self.program(params["jaxpr"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ncjax.kernel import arithmetic
 from ncjax.kernel.program import GUESSED_TURNS, Program, Step, Value, varying_in_loop, varying_outputs
 
-_LAUNCH = 100
+_LAUNCH = 250
 """The cycles to start one of XLA's own kernels."""
 _BYTES = 16
 """What a core moves in a cycle."""
@@ -29,10 +29,12 @@ def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int
         if step.programs:
             flags = flags[1:] if step.name == "cond" else varying_in_loop(step, flags)
             turns = step.params.get("length", 1 if step.name == "cond" else GUESSED_TURNS)
-            moved = _LAUNCH + traffic(step.programs[-1].outputs, found, members) / cores
+            moved = _LAUNCH * len(step.outputs) + traffic(step.programs[-1].outputs, found, members) / cores
             total += turns * (moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs))
         elif step.name in arithmetic.NAMES:
-            slowness = 4 if step.outputs[0].dtype == "uint64" else 1  # It hashes in a loop of several passes.
+            slowness = (
+                12 if step.outputs[0].dtype == "uint64" else 1
+            )  # It hashes in a loop of several passes.
             additions = arithmetic.cost(step.name, step.params) * count * step.outputs[0].size
             total += slowness * additions / (3 * width * cores)
         elif step.name not in _FREE:

@@ -87,7 +87,9 @@ class Scope:
         x, inner = self.operands[k], self.b.inner_for(self.operands[k].shape, varying)
         if isinstance(x, Buffer) and self._owns(x) and x.varying == varying:
             lies_well = not self.step.programs or inner in (-1, *x.axes[-1:])
-            others = [*self._live.values(), *self.operands[:k], *self.operands[k + 1 :]]
+            # A branch sees the step's other operands itself, and copies them only if it comes to that.
+            rest = [*self.operands[:k], *self.operands[k + 1 :]]
+            others = [*self._live.values(), *(a for a in rest if self.step.name != "cond" or a is x)]
             readers = dict.fromkeys(other for other in others if x.memory in other.memories)
             if lies_well and all(reader.size < x.size for reader in readers):
                 self._detach(readers)

@@ -49,6 +49,11 @@ def vmap(fun: Function, in_axes: Axes = 0, out_axes: Axes = 0, *, strict: bool =
     >>> nc.vmap(collatz)(jnp.array([1, 6, 27])).tolist()
     [0, 8, 111]
     """
+    return jax.vmap(kernelized(fun, strict), in_axes, out_axes)
+
+
+def kernelized(fun: Function, strict: bool = False) -> Function:
+    """`fun` as one member of a kernel, to which each `jax.vmap` around it adds an axis of members."""
 
     @functools.wraps(fun)
     def member(*args: Any, **kwargs: Any) -> Any:
@@ -58,4 +63,4 @@ def vmap(fun: Function, in_axes: Axes = 0, out_axes: Axes = 0, *, strict: bool =
             return fun(*args, **kwargs)
         return in_kernel(lambda: fun(*args, **kwargs), chosen)
 
-    return jax.vmap(member, in_axes, out_axes)
+    return member

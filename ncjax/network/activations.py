@@ -45,25 +45,12 @@ class Activation:
         """The targets that stand for "not this class" and "this class"."""
         return self.bounds if self.saturates else (0, 1)
 
-    def require_elementwise(self) -> None:
-        """Refuse a vector inside the functions, which would line up with the patterns and not the units."""
-        results = jax.eval_shape(lambda s: (self.function(s), self.derivative(s, s)), 0.0)
-        if shapes := [result.shape for result in results if result.size != 1]:
-            raise ValueError(
-                f"An Activation must treat all units alike, but this turns one sum into shape {shapes[0]}: "
-                "use single numbers in its function and derivative."
-            )
 
-
-def _logistic(s: jax.Array) -> jax.Array:
-    return 0.5 + 0.5 * jnp.tanh(0.5 * s)  # 1 / (1 + e⁻ˢ), without overflow or division.
-
-
-LOGISTIC = Activation(_logistic, lambda s, y: y * (1 - y), (0, 1))
+LOGISTIC = Activation(jax.nn.sigmoid, lambda s, y: y * (1 - y), (0, 1))
 LINEAR = Activation(lambda s: s, lambda s, y: jnp.ones_like(s))
 STEP = Activation(lambda s: (s > 0).astype(s.dtype), lambda s, y: jnp.zeros_like(s), (0, 1))
 # ∂yᵢ/∂sⱼ = yᵢ(δᵢⱼ − yⱼ). This is the factor yᵢ; `backprop` supplies the coupling between the units.
-SOFTMAX = Activation(lambda s: jax.nn.softmax(s, axis=0), lambda s, y: y, (0, 1))
+SOFTMAX = Activation(lambda s: jax.nn.softmax(s, axis=-1), lambda s, y: y, (0, 1))
 
 ACTIVATIONS = {
     "logistic": LOGISTIC,

@@ -3,14 +3,16 @@
 import warnings
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from ncjax.backend.jaxprs import is_traced
 from ncjax.data.dataset import Dataset
+from ncjax.data.sources import narrowed
 from ncjax.data.tables import locate
+from ncjax.learner import Learner
 from ncjax.network.activations import SOFTMAX, STEP, Activation
 from ncjax.network.network import Network
+from ncjax.trees import array_module, is_traced
 
 _SATURATED = 5.0
 """At a sum of 5, a logistic unit has lost 97% of its slope."""
@@ -18,39 +20,41 @@ _SATURATED = 5.0
 
 def patterns(net: Network, data: Dataset, dtype: Any, name: str = "data") -> tuple[Any, Any]:
     """Inputs and targets, one pattern to a row, in the precision of the weights."""
-    d, outputs = data.d, net.sizes[-1]
+    require_fit(net, data, name)
+    d = targets(net, data.codes) if data.d is None else data.d
+    return narrowed(data.x, name, dtype), narrowed(d, name, dtype)
+
+
+def targets(net: Network, codes: Any) -> Any:
+    """For these numbers of classes: "on" at the class's own output, or at the only one for the second."""
+    xp, outputs, (off, on) = array_module(codes), net.sizes[-1], net.units[-1].off_and_on
+    return xp.where(codes[:, None] == xp.arange(outputs, dtype=codes.dtype)[None] + (outputs == 1), on, off)
+
+
+def require_fit(net: Network, data: Dataset, name: str) -> None:
     if data.classes is not None:
         require_classes_fit(net, data.classes, name)
-        off, on = net.units[-1].off_and_on
-        table = np.array([[off], [on]]) if outputs == 1 else np.where(np.eye(outputs), on, off)
-        d = (jnp.asarray(table) if is_traced(data.codes) else table)[data.codes]
-    if d.shape[1] != outputs:
+    elif data.d.shape[1] != net.sizes[-1]:
         raise ValueError(
-            f"{name} has {d.shape[1]} target column(s), but the network has {outputs} output(s). "
+            f"{name} has {data.d.shape[1]} target column(s), but the network has {net.sizes[-1]} output(s). "
             "Change the last of its sizes or, if these are class labels, use nc.dataset(x, labels=y)."
         )
-    return inputs(net, data.x, dtype, name), _narrowed(d, dtype, name)
+    require_inputs(net, data.x, name)
 
 
-def inputs(net: Network, x: Any, dtype: Any, name: str) -> Any:
+def require_inputs(net: Network, x: Any, name: str) -> None:
     if x.shape[1] != net.sizes[0]:
         raise ValueError(
             f"{name} has {x.shape[1]} input column(s), but the network has {net.sizes[0]} input(s). "
             "One row is one pattern, and the first of the network's sizes is the number of columns."
         )
-    for unit in (net.activation, net.output):
-        if isinstance(unit, Activation):
-            unit.require_elementwise()
-    return _narrowed(x, dtype, name)
-
-
-def _narrowed(table: Any, dtype: Any, name: str) -> Any:
-    with np.errstate(over="ignore"):
-        table = table.astype(dtype)
-    if not is_traced(table) and not np.isfinite(np.asarray(table)).all():
-        place = locate(np.argwhere(~np.isfinite(table))[0])
-        raise ValueError(f"{name} has a value in {place} that {table.dtype} cannot hold: use nc.standardize.")
-    return table
+    for unit in (unit for unit in (net.activation, net.output) if isinstance(unit, Activation)):
+        results = jax.eval_shape(lambda s, unit=unit: (unit.function(s), unit.derivative(s, s)), 0.0)
+        if shapes := [result.shape for result in results if result.size != 1]:
+            raise ValueError(
+                f"An Activation must treat all units alike, but this turns one sum into shape {shapes[0]}: "
+                "use single numbers in its function and derivative."
+            )
 
 
 def require_classes_fit(net: Network, classes: tuple[Any, ...], name: str) -> None:
@@ -63,11 +67,12 @@ def require_classes_fit(net: Network, classes: tuple[Any, ...], name: str) -> No
         )
 
 
-def class_of(net: Network, y: Any) -> Any:
+def class_of(net: Network | Learner, y: Any) -> Any:
     """The class that each row of outputs stands for: the largest, or the side of the midpoint for one."""
-    if y.shape[1] == 1:
-        return (y[:, 0] > sum(net.units[-1].off_and_on) / 2).astype(np.int32)
-    return y.argmax(1).astype(np.int32)
+    if y.ndim == 1 or y.shape[-1] == 1:  # A learner's outputs are logits.
+        middle = sum(net.units[-1].off_and_on) / 2 if isinstance(net, Network) else 0
+        return ((y if y.ndim == 1 else y[..., 0]) > middle).astype(np.int32)
+    return y.argmax(-1).astype(np.int32)
 
 
 def require_class_targets(net: Network, d: Any) -> None:

@@ -1,56 +1,71 @@
 """The passes as users call them: on checked data, with one pattern to a row."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ncjax.backend.products import PLAIN
 from ncjax.data import tables
 from ncjax.data.dataset import Data, as_dataset
+from ncjax.data.sources import as_table, narrowed
+from ncjax.learner import Batch, Learner
 from ncjax.network import coding, passes
 from ncjax.network.network import Network, Params, as_params
-from ncjax.network.passes import Batch
 
 
-def forward(net: Network, params: Params, x: Any) -> jax.Array:
+def forward(net: Network | Learner, params: Params, x: Any) -> jax.Array:
     """The outputs, `(patterns, outputs)`, for inputs `(patterns, inputs)`; or `(outputs,)` for one pattern.
 
     >>> params = (nc.Layer(jnp.array([[1.0, 1.0]]), jnp.array([1.5])),)
     >>> nc.forward(nc.Network((2, 1), output="step"), params, [[0, 1], [1, 1]]).tolist()
     [[0.0], [1.0]]
     """
+    if isinstance(net, Learner):
+        if net.outputs is None:
+            raise ValueError(
+                "This Learner cannot tell its outputs: give it outputs=, a function of params and x."
+            )
+        return jax.vmap(partial(net.outputs, params))(*as_table((x,), "x").arrays)
     params, x = as_params(net, params), tables.numeric(x, "x")
     if x.shape == net.sizes[:1]:
         return forward(net, params, x[None])[0]
-    x = coding.inputs(net, tables.inputs(x), params[0].weights.dtype, "x")
-    return passes.forward(net, params, x.T, PLAIN)[1][-1].T
+    coding.require_inputs(net, x := tables.inputs(x), "x")
+    return passes.forward(net, params, jnp.asarray(narrowed(x, "x", params[0].weights.dtype)))[1][-1]
 
 
 def error(net: Network, params: Params, data: Data) -> jax.Array:
     """The error E, summed over outputs and patterns: ½ Σ (d − y)² for the squared loss."""
     params, batch = _checked(net, params, data)
-    return passes.error(net, passes.forward(net, params, batch.x, PLAIN)[0][-1], batch, PLAIN)
+    return passes.errors(net, passes.forward(net, params, batch.patterns[0])[0][-1], batch).sum()
 
 
-def accuracy(net: Network, params: Params, data: Data) -> jax.Array:
+def accuracy(net: Network | Learner, params: Params, data: Data) -> jax.Array:
     """The share of patterns put in the right class: by the largest output, or by the midpoint for one.
 
     Classes go by their place in `data.classes`, since weights know no labels; `Model.score` goes by label.
     """
-    params, batch = _checked(net, params, data := as_dataset(data))
-    if data.classes is None:
-        coding.require_class_targets(net, data.d)
-    y = passes.forward(net, params, batch.x, PLAIN)[1][-1].T
-    right = (coding.class_of(net, y) == coding.class_of(net, batch.d.T)) & ~jnp.isnan(y).any(1)
-    return right.sum().astype(y.dtype) / len(y)
+    if isinstance(net, Learner):
+        x, classes = as_table(data, "data").arrays
+        y = forward(net, params, x)
+        if classes.dtype.kind == "f" or classes.shape != coding.class_of(net, y).shape:
+            raise ValueError("accuracy is for classes: give a label, or its number, for each row of outputs.")
+    else:
+        params, batch = _checked(net, params, data := as_dataset(data))
+        if data.classes is None:
+            coding.require_class_targets(net, data.d)
+        y, classes = (
+            passes.forward(net, params, batch.patterns[0])[1][-1],
+            coding.class_of(net, batch.patterns[1]),
+        )
+    right = (coding.class_of(net, y) == classes) & ~jnp.isnan(y).reshape(*classes.shape, -1).any(-1)
+    return right.sum().astype(y.dtype) / right.size
 
 
 def deltas(net: Network, params: Params, data: Data) -> tuple[jax.Array, ...]:
     """Each layer's δ = −∂E/∂s, `(patterns, units)`."""
     params, batch = _checked(net, params, data)
-    s, y = passes.forward(net, params, batch.x, PLAIN)
-    return tuple(delta.T for delta in passes.deltas(net, params, s, y, batch, PLAIN))
+    return tuple(passes.deltas(net, params, *passes.forward(net, params, batch.patterns[0]), batch))
 
 
 def backprop(net: Network, params: Params, data: Data) -> Params:
@@ -63,10 +78,10 @@ def backprop(net: Network, params: Params, data: Data) -> Params:
     True
     """
     params, batch = _checked(net, params, data)
-    return passes.backprop(net, params, *passes.forward(net, params, batch.x, PLAIN), batch, PLAIN)
+    return passes.backprop(net, params, *passes.forward(net, params, batch.patterns[0]), batch)
 
 
 def _checked(net: Network, params: Params, data: Data) -> tuple[Params, Batch]:
     params = as_params(net, params)
     x, d = coding.patterns(net, as_dataset(data), params[0].weights.dtype)
-    return params, Batch(jnp.asarray(x.T), jnp.asarray(d.T))
+    return params, Batch((jnp.asarray(x), jnp.asarray(d)))

@@ -9,22 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from ncjax.backend.loops import row, when, with_row
-from ncjax.backend.products import FUSED, Products
-from ncjax.backend.xla import materialized
+from ncjax.learner import Batch
 from ncjax.network import passes
 from ncjax.network.activations import SOFTMAX
 from ncjax.network.losses import Loss
 from ncjax.network.network import Network, Params, index_ranges, unravel
-from ncjax.network.passes import Batch
+from ncjax.rules.objective import Evaluator, Trial
 
 
 class Cache(NamedTuple):
     weights: jax.Array
     """The vector of all weights."""
-    x: list[jax.Array]
-    """Each layer's inputs, of which the last is the threshold's −1."""
     s: list[jax.Array]
+    y: list[jax.Array]
+    """The hidden layers' activities."""
     errors: jax.Array
     """Each output unit's part of E."""
 
@@ -32,29 +30,32 @@ class Cache(NamedTuple):
 Keep = Callable[[Cache], Cache]
 
 
-def start(net: Network, params: Params, batch: Batch, products: Products) -> Cache:
+def evaluator(net: Network, batch: Batch, params: Params) -> Evaluator:
     """Every update starts from a fresh forward pass, so rounding cannot build up in the sums."""
-    s, y = passes.forward(net, params, batch.x, products)
-    x = [jnp.concatenate([below, -jnp.ones_like(below[:1])]) for below in y[:-1]]
-    return Cache(ravel_pytree(params)[0], x, s, passes.errors(net, s[-1], batch, products))
+    s, y = passes.forward(net, params, batch.patterns[0])
+    cache = Cache(ravel_pytree(params)[0], s, y[1:-1], passes.errors(net, s[-1], batch).sum(0))
+    attempts = {
+        indices: partial(_attempt, net, batch, layer) for layer, indices in enumerate(index_ranges(net))
+    }
+    return Evaluator(cache, attempts, lambda cache: cache.weights)
 
 
-def attempt(
+def _attempt(
     net: Network, batch: Batch, layer: int, cache: Cache, index: jax.Array, change: jax.Array
-) -> tuple[jax.Array, jax.Array, Callable[[jax.Array], Cache]]:
-    """Try a change to a weight of `layer`: its old value, the new E, and a function to keep or drop it."""
-    unit, source = map(materialized, _locate(net, layer, index))
-    weight = materialized(row(cache.weights, index))
-    s = materialized(row(cache.s[layer], unit) + change * row(cache.x[layer], source))
-    spread = _at_output if layer == len(cache.s) - 1 else partial(_from_hidden, layer)
+) -> Trial:
+    """The unit's sum moves by the change times the weight's input, which for a threshold is −1."""
+    unit, source, is_threshold = _locate(net, layer, index)
+    x = jnp.where(is_threshold, -1, _column([batch.patterns[0], *cache.y][layer], source))
+    weight, s = _column(cache.weights, index), _column(cache.s[layer], unit) + change * x
+    spread = _at_output if layer == len(cache.y) else partial(_from_hidden, layer)
     errors, keep_above = spread(net, batch, cache, unit, s)
 
     def keep(cache: Cache) -> Cache:
-        x, sums = keep_above(cache)[1:3]
-        sums = [with_row(old, unit, s) if i == layer else old for i, old in enumerate(sums)]
-        return Cache(with_row(cache.weights, index, weight + change), x, sums, errors)
+        _, sums, y, _ = keep_above(cache)
+        sums = [_with_column(old, unit, s) if i == layer else old for i, old in enumerate(sums)]
+        return Cache(_with_column(cache.weights, index, weight + change), sums, y, errors)
 
-    return weight, materialized(errors.sum()), lambda kept: when(kept, keep, cache)
+    return Trial(weight, errors.sum(), keep)
 
 
 def _at_output(
@@ -63,39 +64,44 @@ def _at_output(
     """Only this unit's error changes, but softmax couples the units, and a user's loss tells them apart."""
     chosen = jnp.arange(net.sizes[-1], dtype=unit.dtype) == unit
     if net.units[-1] is SOFTMAX or isinstance(net.loss, Loss):
-        errors = passes.errors(
-            net, materialized(jnp.where(chosen[:, None], s[None], cache.s[-1])), batch, FUSED
-        )
+        errors = passes.errors(net, jnp.where(chosen[None], s[:, None], cache.s[-1]), batch).sum(0)
     else:
-        own = batch._replace(d=materialized(row(batch.d, unit))[None])
-        errors = jnp.where(chosen, materialized(passes.errors(net, s[None], own, FUSED)), cache.errors)
-    return materialized(errors), lambda cache: cache
+        own = batch._replace(patterns=(None, _column(batch.patterns[1], unit)))
+        errors = jnp.where(chosen, passes.errors(net, s, own).sum(), cache.errors)
+    return errors, lambda cache: cache
 
 
 def _from_hidden(
     layer: int, net: Network, batch: Batch, cache: Cache, unit: jax.Array, s: jax.Array
 ) -> tuple[jax.Array, Keep]:
     """The next layer's sums move by the unit's outgoing weights times its change. Any higher are redone."""
-    params, y = unravel(net, cache.weights), materialized(passes.activity(net, net.units[layer], s))
-    fan_out = materialized(row(params[layer + 1].weights, unit, axis=1))
-    rise = materialized(y - row(cache.x[layer + 1], unit))
-    sums, inputs = [materialized(cache.s[layer + 1] + fan_out[:, None] * rise[None])], []
-    for f, (weights, thresholds) in zip(net.units[layer + 1 :], params[layer + 2 :]):
-        inputs.append(materialized(passes.activity(net, f, sums[-1])))
-        sums.append(materialized(FUSED.forward(materialized(weights), inputs[-1]) - thresholds[:, None]))
+    params, y = unravel(net, cache.weights), passes.activity(net, net.units[layer], s)
+    rise = jnp.outer(y - _column(cache.y[layer], unit), _column(params[layer + 1].weights, unit))
+    sums, above = [cache.s[layer + 1] + rise], []
+    for f, higher in zip(net.units[layer + 1 :], params[layer + 2 :]):
+        above.append(passes.activity(net, f, sums[-1]))
+        sums.append(passes.sums(higher, above[-1]))
 
     def keep(cache: Cache) -> Cache:
-        above = [lax.dynamic_update_slice(old, new, (0, 0)) for old, new in zip(cache.x[layer + 2 :], inputs)]
-        x = [*cache.x[: layer + 1], with_row(cache.x[layer + 1], unit, y), *above]
-        return cache._replace(x=x, s=[*cache.s[: layer + 1], *sums])
+        own = _with_column(cache.y[layer], unit, y)
+        return cache._replace(s=[*cache.s[: layer + 1], *sums], y=[*cache.y[:layer], own, *above])
 
-    return materialized(passes.errors(net, sums[-1], batch, FUSED)), keep
+    return passes.errors(net, sums[-1], batch).sum(0), keep
 
 
-def _locate(net: Network, layer: int, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The unit that a weight leads into, and the input that it comes from."""
+def _locate(net: Network, layer: int, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The unit that a weight leads into, the input that it comes from, and whether it is a threshold."""
     units, fan_in = net.shapes[layer]
     place = (index - index_ranges(net)[layer].start).astype(jnp.uint32)
     is_threshold = place >= units * fan_in
-    unit = jnp.where(is_threshold, place - units * fan_in, place // fan_in)
-    return unit, jnp.where(is_threshold, fan_in, place % fan_in)
+    return jnp.where(is_threshold, place - units * fan_in, place // fan_in), place % fan_in, is_threshold
+
+
+def _column(array: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(
+        array, index, array.ndim - 1, keepdims=False, allow_negative_indices=False
+    )
+
+
+def _with_column(array: jax.Array, index: jax.Array, column: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(array, column, index, array.ndim - 1, allow_negative_indices=False)

@@ -33,18 +33,18 @@ LOSSES = ("squared", "cross_entropy")
 def cross_entropy(output: Activation, s: jax.Array, d: jax.Array) -> jax.Array:
     """−d ln y, and −(1 − d) ln(1 − y) too for logistic units. From the sums, it cannot overflow."""
     if output is SOFTMAX:
-        return -d * jax.nn.log_softmax(s, axis=0)
+        return -d * jax.nn.log_softmax(s, axis=-1)
     return d * jax.nn.softplus(-s) + (1 - d) * jax.nn.softplus(s)
 
 
 def cross_entropy_delta(output: Activation, y: jax.Array, d: jax.Array) -> jax.Array:
     """−∂E/∂s, in which the unit's derivative has cancelled."""
-    return d - y * d.sum(0, keepdims=True) if output is SOFTMAX else d - y
+    return d - y * d.sum(-1, keepdims=True) if output is SOFTMAX else d - y
 
 
 def over_patterns(loss: Loss) -> Loss:
-    """The loss on arrays of `(outputs, patterns)`."""
-    return Loss(*(jax.vmap(partial(_per_output, f), 1, 1) for f in (loss.function, loss.derivative)))
+    """The loss on arrays of `(patterns, outputs)`."""
+    return Loss(*(jax.vmap(partial(_per_output, f)) for f in (loss.function, loss.derivative)))
 
 
 def _per_output(f: Callable[[jax.Array, jax.Array], jax.Array], y: jax.Array, d: jax.Array) -> jax.Array:

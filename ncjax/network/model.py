@@ -7,17 +7,19 @@ import jax
 import numpy as np
 
 from ncjax.data import tables
-from ncjax.data.dataset import Data, Dataset, Schema, as_dataset, is_scaled, label_array
+from ncjax.data.dataset import Dataset, Schema, as_dataset, is_scaled, label_array
+from ncjax.learner import Form, Learner
 from ncjax.network import coding
 from ncjax.network.functions import forward
-from ncjax.network.network import Network, Params, as_params
+from ncjax.network.network import Network, as_params
 from ncjax.storage import Absent, stored
+from ncjax.trees import is_finite
 
 
 @stored
 @dataclass(frozen=True, init=False, eq=False)
 class Model:
-    """A trained network that takes raw inputs and gives labels, or targets in their own units.
+    """A trained network or learner that takes raw inputs and gives labels, or targets in their own units.
 
     It keeps the training set's columns, classes and scaling, and none of its patterns. A list of parameter
     tuples, with one network or a matching list, makes an ensemble that averages its outputs.
@@ -29,51 +31,58 @@ class Model:
     ['S', 'L']
     """
 
-    net: Network | list[Network]
-    params: Params | list[Params]
-    train: Schema
+    net: Any
+    params: Any
+    train: Any
 
-    def __init__(self, net: Network | list[Network], params: Any, train: Data | Schema) -> None:
-        is_ensemble = isinstance(params, list) and not (params and _is_layer(params[0]))
-        many = params if is_ensemble else [params]
+    def __init__(self, net: Any, params: Any, train: Any) -> None:
+        """A learner's parameters may be a list, so an ensemble of those needs a list of learners too."""
+        are_many = isinstance(net, list | tuple) or (isinstance(net, Network) and not _is_layer(params))
+        many = params if (is_ensemble := isinstance(params, list) and are_many) else [params]
         nets = list(net) if isinstance(net, list | tuple) else [net] * len(many)
         if not many or len(nets) != len(many):
             raise ValueError(f"An ensemble needs one network for each of its {len(many)} sets of params.")
-        many = [jax.tree.map(np.array, as_params(n, p)) for n, p in zip(nets, many)]
-        if not all(np.isfinite(a).all() for a in jax.tree.leaves(many)):
-            raise ValueError(
-                "params holds values that are not finite: use those of a run that did not diverge."
-            )
-        if len({(n.sizes[0], n.sizes[-1], n.units[-1].off_and_on) for n in nets}) > 1:
+        many = list(map(_copied, nets, many))
+        if (
+            len({(n.sizes[0], n.sizes[-1], n.units[-1].off_and_on) for n in nets if isinstance(n, Network)})
+            > 1
+        ):
             raise ValueError("The networks of an ensemble need the same inputs, outputs and output range.")
-        if not isinstance(train, Schema):
-            train = as_dataset(train, "train")
-            coding.patterns(nets[0], train[:1], np.float64, "train")
-            train = train.schema
-        vars(self).update(net=nets if is_ensemble else nets[0], params=many if is_ensemble else many[0])
-        vars(self).update(train=_usable(train))
+        has_each = isinstance(train, list) and all(isinstance(s, Schema | None) for s in train)
+        schemas = [_usable(nets[0], each) for each in (train if has_each else [train])]
+        if len({s and (s.classes, s.columns, s.flat_targets) for s in schemas}) > 1:
+            raise ValueError("An ensemble's members need the same classes and columns: choose some that do.")
+        net, params = (nets, many) if is_ensemble else (nets[0], many[0])
+        vars(self).update(net=net, params=params, train=schemas if has_each else schemas[0])
 
     @property
     def classes(self) -> tuple[Any, ...] | None:
         """The class labels, in the order of the outputs."""
-        return self.train.classes
+        return self._schema.classes
 
     def outputs(self, x: Any) -> np.ndarray:
         """The output units' activities for raw inputs, averaged over an ensemble."""
+        return np.mean(self._outputs(x), axis=0)
+
+    def _outputs(self, x: Any) -> list[np.ndarray]:
         x = self.raw_inputs(x)
-        x = self.train.x_scaling.apply(x) if self.train.x_scaling else x
-        return np.mean([np.asarray(forward(net, params, x)) for net, params in self._members], axis=0)
+        return [
+            np.asarray(forward(net, w, s.x_scaling.apply(x) if s.x_scaling else x))
+            for net, w, s in self._members
+        ]
 
     def predict(self, x: Any) -> np.ndarray:
         """A label or the targets for each row of raw inputs, or of a `Dataset`.
 
         Columns are matched by name in a frame, and in rows that are Series, dicts or named tuples.
         """
-        y = self.outputs(x)
         if self.classes is not None:
-            return label_array(self.classes)[coding.class_of(self._members[0][0], y)]
-        y = self.train.d_scaling.undo(y) if self.train.d_scaling else y
-        return y[:, 0] if self.train.flat_targets else y
+            return label_array(self.classes)[coding.class_of(self._members[0][0], self.outputs(x))]
+        each = zip(self._outputs(x), self._members)
+        y = np.mean(
+            [s.d_scaling.undo(y.reshape(len(y), -1)) if s.d_scaling else y for y, (_, _, s) in each], axis=0
+        )
+        return y.reshape(len(y)) if self._schema.flat_targets else y
 
     def score(self, data: Dataset) -> float:
         """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them."""
@@ -100,13 +109,21 @@ class Model:
         return float(np.mean(1 - ((d - y) ** 2).mean(0) / d.var(0)))
 
     @property
-    def _members(self) -> list[tuple[Any, Any]]:
-        return list(zip(self.net, self.params)) if isinstance(self.net, list) else [(self.net, self.params)]
+    def _members(self) -> list[tuple[Any, Any, Schema]]:
+        nets, params = (self.net, self.params) if isinstance(self.net, list) else ([self.net], [self.params])
+        schemas = self.train if isinstance(self.train, list) else [self.train] * len(nets)
+        return [(net, w, schema or Schema()) for net, w, schema in zip(nets, params, schemas)]
+
+    @property
+    def _schema(self) -> Schema:
+        return self._members[0][2]
 
     def raw_inputs(self, x: Any) -> np.ndarray:
         """`x` as a checked matrix in the training set's column order, with a `Dataset`'s scaling undone."""
-        wanted = self.train.columns
-        if self.train.x_scaling and is_scaled(x):
+        net, wanted = self._members[0][0], self._schema.columns
+        if isinstance(net, Learner) and not any(self.train if isinstance(self.train, list) else [self.train]):
+            return x.x if isinstance(x, Dataset) else x
+        if self._schema.x_scaling and is_scaled(x):
             raise ValueError(
                 "x comes from a standardized Dataset's .x, and the model would scale it twice. Pass raw "
                 "inputs, or the Dataset itself: model.predict(test), or model.predict(test[:5])."
@@ -118,21 +135,35 @@ class Model:
                 x = x[:, [given.index(column) for column in wanted]]
         elif wanted and _is_one_row(x, wanted):
             x = [x]
-        return coding.inputs(self._members[0][0], tables.inputs(x, "x", wanted), np.float64, "x")
+        x = tables.inputs(x, "x", wanted)
+        if isinstance(net, Network):
+            coding.require_inputs(net, x, "x")
+        return x
 
     def __repr__(self) -> str:
-        shapes = ", ".join(dict.fromkeys("-".join(map(str, net.sizes)) for net, _ in self._members))
+        names = (
+            "-".join(map(str, net.sizes)) if isinstance(net, Network) else "a learner"
+            for net, *_ in self._members
+        )
+        shapes = ", ".join(dict.fromkeys(names))
         what = f"ensemble of {len(self.net)}: {shapes}" if isinstance(self.net, list) else shapes
         answers = f"classes {list(self.classes)}" if self.classes else "numeric targets"
-        return f"Model({what}, {answers}{', standardizes its inputs' if self.train.x_scaling else ''})"
+        return f"Model({what}, {answers}{', standardizes its inputs' if self._schema.x_scaling else ''})"
 
 
-def _usable(schema: Schema) -> Schema:
+def _usable(net: Network | Learner, train: Any) -> Schema | None:
     """In float64, which a run from `jit` has lost. A label that a file could not hold raises here."""
-    for name in (*(schema.classes or ()), *(schema.columns or ())):
+    if train is None or (isinstance(net, Learner) and not isinstance(train, Schema | Dataset)):
+        return None
+    if not isinstance(train, Schema):
+        train = as_dataset(train, "train")
+        if isinstance(net, Network):
+            coding.require_fit(net, train, "train")
+        train = train.schema
+    for name in (*(train.classes or ()), *(train.columns or ())):
         if isinstance(name, Absent):
             name()
-    return jax.tree.map(lambda a: np.asarray(a, np.float64), schema)
+    return jax.tree.map(lambda a: np.asarray(a, np.float64), train)
 
 
 def _is_one_row(x: Any, columns: tables.Names) -> bool:
@@ -140,5 +171,14 @@ def _is_one_row(x: Any, columns: tables.Names) -> bool:
     return tables.is_named_row(x) and (len(columns) > 1 or isinstance(columns[0], str) or len(x) == 1)
 
 
-def _is_layer(entry: Any) -> bool:
-    return isinstance(entry, tuple | list) and len(entry) == 2 and hasattr(entry[0], "shape")
+def _copied(net: Network | Learner, params: Any) -> Any:
+    params = params if isinstance(net, Learner) else jax.tree.map(np.array, as_params(net, params))
+    if not is_finite(Form.split(params)[1]):
+        raise ValueError("params holds values that are not finite: use those of a run that did not diverge.")
+    return params
+
+
+def _is_layer(params: Any) -> bool:
+    """Whether the first entry is one."""
+    first = params[0] if isinstance(params, list) and params else None
+    return isinstance(first, tuple | list) and len(first) == 2 and hasattr(first[0], "shape")

@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +40,9 @@ class Network:
         output: For output units: any of those, or "softmax".
         slope: λ, which scales the sum in every unit but linear ones.
         loss: "squared", "cross_entropy" (for logistic or softmax outputs) or a `Loss`.
+        thresholds: Whether units have thresholds. Without them, each layer holds `None` in their place.
+        init: A function `(key, shape)` for the starting weights, as in `jax.nn.initializers`. It gets
+            the shape `(in, out)`, as they expect, and the thresholds then start at 0.
 
     >>> nc.Network((4, 8, 3), activation="tanh").weight_count
     67
@@ -48,6 +53,8 @@ class Network:
     output: str | Activation = "logistic"
     slope: Any = 1.0
     loss: str | Loss = "squared"
+    thresholds: bool = True
+    init: Callable[[jax.Array, tuple[int, int]], jax.Array] | None = None
 
     def __post_init__(self) -> None:
         if not np.iterable(self.sizes) or len(self.sizes) < 2:
@@ -57,6 +64,8 @@ class Network:
         for name, unit in (("activation", self.activation), ("output", self.output)):
             if not isinstance(unit, Activation):
                 one_of(name, unit, ACTIVATIONS)
+        if not isinstance(self.thresholds, bool) or not (self.init is None or callable(self.init)):
+            raise TypeError("thresholds must be True or False, and init a function of a key and a shape.")
         if not isinstance(self.loss, Loss):
             one_of("loss", self.loss, LOSSES)
         if any(unit is ACTIVATIONS["softmax"] and n < 2 for unit, n in zip(self.units, self.sizes[1:])):
@@ -67,11 +76,11 @@ class Network:
             raise ValueError(f"cross_entropy needs output='logistic' or 'softmax', not {self.output!r}.")
 
     @classmethod
-    def restored(
-        cls, sizes: tuple[int, ...], activation: Any, output: Any, slope: Any, loss: Any
-    ) -> "Network":
-        """Without the checks, since the network in a `Run` of many members has a slope for each."""
-        return _unflatten((sizes, activation, output, loss), [slope])
+    def restored(cls, **given: Any) -> "Network":
+        """Without the checks, since the slope may be one for each member, or whatever JAX puts for a leaf."""
+        net = object.__new__(cls)
+        vars(net).update({field.name: given.get(field.name, field.default) for field in fields(cls)})
+        return net
 
     @property
     def units(self) -> tuple[Activation, ...]:
@@ -87,49 +96,52 @@ class Network:
     @property
     def weight_count(self) -> int:
         """The number of weights and thresholds."""
-        return sum(units * (fan_in + 1) for units, fan_in in self.shapes)
-
-
-def _unflatten(form: tuple[Any, ...], leaves: Any) -> Network:
-    net = object.__new__(Network)  # JAX puts arbitrary objects in place of leaves, so skip the checks.
-    vars(net).update(zip(("sizes", "activation", "output", "loss", "slope"), (*form, *leaves)))
-    return net
+        return index_ranges(self)[-1].stop
 
 
 jax.tree_util.register_pytree_node(
-    Network, lambda net: ([net.slope], (net.sizes, net.activation, net.output, net.loss)), _unflatten
+    Network,
+    lambda net: ([net.slope], tuple(pair for pair in vars(net).items() if pair[0] != "slope")),
+    lambda form, leaves: Network.restored(**dict(form), slope=next(iter(leaves))),
 )
 
 
 def init(key: jax.Array, net: Network, scale: Any = None) -> Params:
-    """Random parameters, uniform on ±`scale`; by default on ±1/√fan-in.
+    """Random parameters: from the network's `init`, or uniform on ±`scale`, by default on ±1/√fan-in.
 
     >>> params = nc.init(jax.random.key(0), nc.Network((4, 8, 3)))
     >>> [layer.weights.shape for layer in params]
     [(8, 4), (3, 8)]
     """
     require_network(net)
+    if net.init is not None:
+        if scale is not None:
+            raise ValueError(
+                "init_scale is the size of uniform weights, which init= replaces: pass only one."
+            )
+        keys = jax.random.split(random_key(key), len(net.shapes))
+        drawn = [jnp.asarray(net.init(key, shape[::-1]), float).T for key, shape in zip(keys, net.shapes)]
+        return as_params(net, [(w, jnp.zeros_like(w[..., 0]) if net.thresholds else None) for w in drawn])
     draws = jax.random.uniform(random_key(key), (net.weight_count,), minval=-1, maxval=1)
-    layers = []
-    for layer, (_, fan_in) in zip(unravel(net, draws), net.shapes):
-        limit = jnp.asarray(1 / math.sqrt(fan_in) if scale is None else number("scale", scale), draws.dtype)
-        layers.append(Layer(limit * layer.weights, limit * layer.thresholds))
-    return tuple(layers)
+    limits = [1 / math.sqrt(fan_in) if scale is None else number("scale", scale) for _, fan_in in net.shapes]
+    scalings = [partial(jnp.multiply, jnp.asarray(limit, draws.dtype)) for limit in limits]
+    return tuple(map(jax.tree.map, scalings, unravel(net, draws)))
 
 
 def unravel(net: Network, flat: jax.Array) -> Params:
     """The parameters in a vector that holds each layer's weights and then its thresholds."""
     layers = []
-    for units, fan_in in net.shapes:
-        end = units * fan_in
-        layers.append(Layer(flat[:end].reshape(units, fan_in), flat[end : end + units]))
-        flat = flat[end + units :]
+    for indices, (units, fan_in) in zip(index_ranges(net), net.shapes):
+        weights, thresholds = jnp.split(flat[indices.start : indices.stop], [units * fan_in])
+        layers.append(Layer(weights.reshape(units, fan_in), thresholds if net.thresholds else None))
     return tuple(layers)
 
 
 def index_ranges(net: Network) -> list[range]:
     """Each layer's places in that vector."""
-    ends = itertools.accumulate((units * (fan_in + 1) for units, fan_in in net.shapes), initial=0)
+    ends = itertools.accumulate(
+        (units * (fan_in + net.thresholds) for units, fan_in in net.shapes), initial=0
+    )
     return [range(*pair) for pair in itertools.pairwise(ends)]
 
 
@@ -145,8 +157,9 @@ def as_params(net: Network, params: Any) -> Params:
         isinstance(layer, tuple | list) and len(layer) == 2 for layer in params
     ):
         raise TypeError("params must be a tuple of nc.Layer(weights, thresholds), such as run.params.")
-    arrays = [[a if isinstance(a, jax.Array) else np.asarray(a) for a in layer] for layer in params]
-    found, expected = [(w.shape, t.shape) for w, t in arrays], [(s, s[:1]) for s in net.shapes]
+    arrays = [Layer(*(a if isinstance(a, jax.Array | None) else np.asarray(a) for a in ws)) for ws in params]
+    found = [tuple(getattr(a, "shape", None) for a in layer) for layer in arrays]
+    expected = [(shape, shape[:1] if net.thresholds else None) for shape in net.shapes]
     if found != expected:
         raise ValueError(
             f"params has the shapes {found}, but a network of sizes {net.sizes} needs {expected}. "
@@ -154,4 +167,4 @@ def as_params(net: Network, params: Any) -> Params:
         )
     floats = [a.dtype for a in jax.tree.leaves(arrays) if jnp.issubdtype(a.dtype, jnp.floating)]
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *floats) if floats else float)
-    return tuple(Layer(w.astype(dtype), t.astype(dtype)) for w, t in arrays)
+    return jax.tree.map(lambda a: a.astype(dtype), tuple(arrays))

@@ -1,28 +1,17 @@
-"""The equations: the forward pass, the error and backpropagation, for one network.
+"""The equations: the forward pass, the error and backpropagation. Every array here is `(patterns, units)`."""
 
-Every array here is `(units, patterns)`. Layouts differ only in how they form the three `products`.
-"""
-
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from ncjax.backend.products import Products
+from ncjax.learner import Batch
 from ncjax.network.activations import LINEAR, SOFTMAX, Activation
 from ncjax.network.losses import SQUARED, Loss, cross_entropy, cross_entropy_delta, over_patterns
 from ncjax.network.network import Layer, Network, Params
 
-
-class Batch(NamedTuple):
-    """Inputs and targets. Where patterns are repeated to fill a shape, `mask` is 0 on the repeats."""
-
-    x: jax.Array
-    d: jax.Array
-    mask: jax.Array | None = None
-
-    def masked(self, array: jax.Array) -> jax.Array:
-        return array if self.mask is None else array * self.mask[None]
+Layers = list[jax.Array]
+dot = partial(jnp.matmul, precision="highest")  # Accelerators round a float32 product coarsely unless told.
 
 
 def times_slope(net: Network, f: Activation, array: jax.Array) -> jax.Array:
@@ -34,55 +23,53 @@ def activity(net: Network, f: Activation, s: jax.Array) -> jax.Array:
     return f.function(times_slope(net, f, s))
 
 
-def forward(net: Network, params: Params, x: jax.Array, products: Products) -> tuple[list, list]:
-    """Every layer's sums s = Wx − θ, and the activities y = f(λs), of which the inputs are the first."""
+def sums(layer: Layer, x: jax.Array) -> jax.Array:
+    """s = Wx − θ"""
+    s = dot(x, layer.weights.T)
+    return s if layer.thresholds is None else s - layer.thresholds[None]
+
+
+def forward(net: Network, params: Params, x: jax.Array) -> tuple[Layers, Layers]:
+    """Every layer's sums, and its activities, of which the inputs are the first."""
     s, y = [], [x]
-    for f, (weights, thresholds) in zip(net.units, params):
-        s.append(products.forward(weights, y[-1]) - thresholds[:, None])
-        y.append(products.hold(activity(net, f, s[-1])))
+    for f, layer in zip(net.units, params):
+        s.append(sums(layer, y[-1]))
+        y.append(activity(net, f, s[-1]))
     return s, y
 
 
-def errors(net: Network, s: jax.Array, batch: Batch, products: Products) -> jax.Array:
-    """Each output unit's part of E, summed over the patterns, from the output layer's sums."""
-    f = net.units[-1]
+def errors(net: Network, s: jax.Array, batch: Batch) -> jax.Array:
+    """Each pattern's and output unit's part of E, from the output layer's sums."""
+    f, d = net.units[-1], batch.patterns[1]
     if net.loss == "cross_entropy":
-        each = cross_entropy(f, times_slope(net, f, s), batch.d)
-    else:
-        each = _loss(net).function(activity(net, f, s), batch.d)
-    return products.total(batch.masked(each))
+        return batch.weighted(cross_entropy(f, times_slope(net, f, s), d))
+    return batch.weighted(_loss(net).function(activity(net, f, s), d))
 
 
-def error(net: Network, s: jax.Array, batch: Batch, products: Products) -> jax.Array:
-    return errors(net, s, batch, products).sum()
-
-
-def deltas(net: Network, params: Params, s: list, y: list, batch: Batch, products: Products) -> list:
+def deltas(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> Layers:
     """Every layer's δ = −∂E/∂s: f′(s)(d − y) at the output, and δⱼ = f′(sⱼ) Σₖ wₖⱼ δₖ below it."""
 
     def through(layer: int, blame: jax.Array) -> jax.Array:
         f, out = net.units[layer], y[layer + 1]
         if f is SOFTMAX:
-            blame = blame - (out * blame).sum(0, keepdims=True)
+            blame = blame - (out * blame).sum(1, keepdims=True)
         return times_slope(net, f, f.derivative(times_slope(net, f, s[layer]), out) * blame)
 
-    top = len(params) - 1
+    top, d = len(params) - 1, batch.patterns[1]
     if net.loss == "cross_entropy":
-        delta = times_slope(net, net.units[top], cross_entropy_delta(net.units[top], y[-1], batch.d))
+        delta = times_slope(net, net.units[top], cross_entropy_delta(net.units[top], y[-1], d))
     else:
-        delta = through(top, -_loss(net).derivative(y[-1], batch.d))
-    found = [products.hold(batch.masked(delta))]
+        delta = through(top, -_loss(net).derivative(y[-1], d))
+    found = [batch.weighted(delta)]
     for layer in reversed(range(top)):
-        blame = products.backward(params[layer + 1].weights, found[0])
-        found.insert(0, products.hold(through(layer, blame)))
-    # Held together, they all precede any update, which can then overwrite the weights that they read.
-    return products.hold(found)
+        found.insert(0, through(layer, dot(found[0], params[layer + 1].weights)))
+    return found
 
 
-def backprop(net: Network, params: Params, s: list, y: list, batch: Batch, products: Products) -> Params:
+def backprop(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> Params:
     """The gradient: ∂E/∂w = −δx, and ∂E/∂θ = δ, since a threshold's input is −1."""
-    pairs = zip(deltas(net, params, s, y, batch, products), y)
-    return tuple(Layer(-products.outer(delta, x), products.total(delta)) for delta, x in pairs)
+    pairs = zip(deltas(net, params, s, y, batch), y)
+    return tuple(Layer(dot(-delta.T, x), delta.sum(0) if net.thresholds else None) for delta, x in pairs)
 
 
 def _loss(net: Network) -> Loss:

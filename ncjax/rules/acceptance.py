@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from ncjax.arguments import number, random_key
-from ncjax.backend.noise import Stream
-from ncjax.backend.trees import select
+from ncjax.noise import Noise
 from ncjax.rules.rule import Rule, Supplied, make_rule, rate, value_at, zeros_like
 from ncjax.rules.schedules import geometric, require_above_zero
 from ncjax.storage import stored
+from ncjax.trees import select
 
 COOLING = 0.03
 """The final temperature, as a fraction of the first, unless it is given."""
@@ -76,18 +76,18 @@ def accepts(rise: jax.Array, allowance: jax.Array) -> jax.Array:
     return (rise <= allowance) & jnp.isfinite(rise)
 
 
-def allowances(stream: Stream, counter: Any, temperature: jax.Array) -> jax.Array:
+def allowances(noise: Noise, counter: Any, temperature: jax.Array) -> jax.Array:
     """How far E may rise: −T ln u exceeds ΔE with probability exp(−ΔE/T), and T = 0 needs no special case."""
-    return -temperature * jnp.log(stream.uniform(counter, temperature.dtype))
+    return -temperature * jnp.log(noise.uniform(counter, temperature.dtype))
 
 
-def noise(state: Any, params: Any, value_fn: Any) -> Stream:
+def noise_for(state: Any, params: Any, value_fn: Any) -> Noise:
     """The random numbers of this update, once it is known to have all that it needs."""
     if params is None or value_fn is None:
         raise TypeError("This rule tries changes out: call rule.update(grads, state, params, value_fn=f).")
     if state.supplied.key is None:
         raise ValueError("Outside nc.train and nc.sweep, give the rule a key, such as jax.random.key(0).")
-    return Stream.of(state.supplied.key).branch(state.count)
+    return Noise.of(state.supplied.key).branch(state.count)
 
 
 def metropolis(
@@ -124,9 +124,9 @@ def _update(
     value_fn: Any = None,
     **_: Any,
 ) -> tuple[Any, MetropolisState]:
-    stream, dtype = noise(state, params, value_fn), state.temperature.dtype
+    noise, dtype = noise_for(state, params, value_fn), state.temperature.dtype
     duration = state.supplied.duration if duration is None else duration
     temperature = cooling.at(state.count, duration, None, COOLING, dtype)
     rise = value_fn(optax.apply_updates(params, updates)) - (value_fn(params) if value is None else value)
-    keep = accepts(rise.astype(dtype), allowances(stream, 0, temperature))
+    keep = accepts(rise.astype(dtype), allowances(noise, 0, temperature))
     return select(keep, updates, zeros_like(updates)), state.after(temperature, keep, 1)

@@ -11,10 +11,8 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from ncjax.arguments import number, one_of, random_key, whole_number
-from ncjax.backend.blocks import one_at_a_time
-from ncjax.backend.loops import repeat, row
-from ncjax.backend.noise import Stream
-from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances, noise
+from ncjax.noise import Noise
+from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances, noise_for
 from ncjax.rules.objective import Attempt, Evaluator, Objective
 from ncjax.rules.rule import Rule, make_rule
 from ncjax.storage import stored
@@ -36,7 +34,7 @@ PROPOSALS: dict[str, Callable[[jax.Array], jax.Array]] = {  # Each is the invers
 
 @stored
 class AnnealState(MetropolisState):
-    """A type of its own, by which training knows to lay the work out for single-weight moves."""
+    """A type of its own, so that a run of one of the two rules is not resumed by the other."""
 
 
 class _Settings(NamedTuple):
@@ -59,7 +57,6 @@ class Moves(NamedTuple):
 class Chain(NamedTuple):
     cache: Any
     energy: jax.Array
-    made: jax.Array
     accepted: jax.Array
 
 
@@ -133,29 +130,29 @@ def _update(
     value_fn: Any = None,
     **_: Any,
 ) -> tuple[Any, AnnealState]:
-    stream, dtype = noise(state, params, value_fn), state.temperature.dtype
+    noise, dtype = noise_for(state, params, value_fn), state.temperature.dtype
     objective = value_fn if isinstance(value_fn, Objective) else Objective(value_fn)
     duration = state.supplied.duration if settings.duration is None else settings.duration
-    hot = TEMPERATURE * objective.share * objective.scale
+    hot = objective.scaled(jnp.asarray(TEMPERATURE * objective.share, dtype))
     temperature = settings.temperature.at(state.count, duration, hot, COOLING, dtype)
-    step = settings.step.at(state.count, duration, STEP * max(objective.share, LEAST_SHARE), SHRINKING, dtype)
+    step = settings.step.at(
+        state.count, duration, STEP * jnp.maximum(objective.share, LEAST_SHARE), SHRINKING, dtype
+    )
 
     weights, unravel = ravel_pytree(params)
-    moves = _draw(stream, form, len(weights), temperature, step, partial(_bounds, settings.bound, objective))
+    moves = _draw(noise, form, len(weights), temperature, step, partial(_bounds, settings.bound, objective))
     energy = jnp.asarray(objective(params) if value is None else value, dtype)
-    walk = partial(_walk, objective.evaluator(params), energy, moves, objective.fused)
-    # Cached sums are for one chain, so under `vmap` the chains take turns.
-    moved, accepted = one_at_a_time(walk) if objective.incremental else walk()
+    moved, accepted = _walk(objective, objective.evaluator(params), energy, moves)
     return unravel(moved - weights), state.after(temperature, accepted, len(moves.index))
 
 
 def _draw(
-    stream: Stream, form: _Form, size: int, temperature: jax.Array, step: jax.Array, bounds: Any
+    noise: Noise, form: _Form, size: int, temperature: jax.Array, step: jax.Array, bounds: Any
 ) -> Moves:
     counter = 3 * jnp.arange(form.moves or size, dtype=jnp.uint32)
-    index = stream.below(counter, size)
-    change = step * PROPOSALS[form.proposal](stream.uniform(counter + 1, step.dtype))
-    return Moves(index, change, allowances(stream, counter + 2, temperature), bounds(index, step.dtype))
+    index = noise.below(counter, size)
+    change = step * PROPOSALS[form.proposal](noise.uniform(counter + 1, step.dtype))
+    return Moves(index, change, allowances(noise, counter + 2, temperature), bounds(index, step.dtype))
 
 
 def _bounds(given: Any, objective: Objective, index: jax.Array, dtype: Any) -> jax.Array:
@@ -169,42 +166,29 @@ def _among(index: jax.Array, indices: range) -> jax.Array:
     return (indices.start <= index) & (index < indices.stop)
 
 
-def _walk(evaluator: Evaluator, energy: jax.Array, moves: Moves, fused: bool) -> tuple[jax.Array, jax.Array]:
+def _walk(
+    objective: Objective, evaluator: Evaluator, energy: jax.Array, moves: Moves
+) -> tuple[jax.Array, jax.Array]:
     """Make the moves in order, each by the attempt that serves it: the weights, and how many were kept."""
-    count, (first, *others) = len(moves.index), evaluator.attempts.values()
+    ways = [partial(_move, objective, attempt) for attempt in evaluator.attempts.values()]
 
-    def make(attempt: Attempt, i: jax.Array, chain: Chain) -> Chain:
-        return _move(attempt, Moves(*(row(column, i) for column in moves)), chain)
+    def make(chain: Chain, move: Moves) -> tuple[Chain, None]:
+        which = sum((move.index >= indices.stop).astype(jnp.int32) for indices in evaluator.attempts)
+        return lax.switch(which, ways, move, chain), None
 
-    def serves(indices: range, i: jax.Array, _: Chain) -> jax.Array:
-        return _among(row(moves.index, i), indices)
-
-    def take_turns(_: jax.Array, chain: Chain) -> Chain:
-        # Each goes on while the next move is its own: XLA would copy the cache to enter a conditional.
-        for indices, attempt in evaluator.attempts.items():
-            chain = repeat(
-                partial(make, attempt), chain.made, count, chain, fused=True, wanted=partial(serves, indices)
-            )
-        return chain
-
-    chain = Chain(evaluator.cache, energy, jnp.int32(0), jnp.int32(0))
-    if others:
-        chain = repeat(take_turns, 0, count, chain, fused=True, wanted=lambda _, chain: chain.made < count)
-    elif fused:
-        chain = repeat(partial(make, first), 0, count, chain, fused=True)
-    else:
-        chain = lax.fori_loop(0, count, partial(make, first), chain)
+    chain = lax.scan(make, Chain(evaluator.cache, energy, jnp.int32(0)), moves)[0]
     return evaluator.weights(chain.cache), chain.accepted
 
 
-def _move(attempt: Attempt, move: Moves, chain: Chain) -> Chain:
+def _move(objective: Objective, attempt: Attempt, move: Moves, chain: Chain) -> Chain:
     """Change one weight. Keep the change if E fell, and otherwise with probability exp(−ΔE/T)."""
-    weight, energy, settle = attempt(chain.cache, move.index, move.change)
+    weight, energy, keep = attempt(chain.cache, move.index, move.change)
+    energy = objective.scaled(jnp.asarray(energy, chain.energy.dtype))
     in_bounds = jnp.abs(weight + move.change) <= jnp.maximum(move.bound, jnp.abs(weight))
-    keep = in_bounds & accepts(energy - chain.energy, move.allowance)
-    return Chain(
-        settle(keep),
-        jnp.where(keep, energy, chain.energy),
-        chain.made + 1,
-        chain.accepted + keep.astype(jnp.int32),
+    is_kept = in_bounds & accepts(energy - chain.energy, move.allowance)
+    return lax.cond(
+        is_kept,
+        lambda chain: Chain(keep(chain.cache), energy, chain.accepted + 1),
+        lambda chain: chain,
+        chain,
     )

@@ -57,10 +57,7 @@ def _update(
     change = jax.tree.map(
         lambda new, last: new + value_at(alpha, state.count, new.dtype) * last, change, state.change
     )
-    # The caller adds this to the weights. XLA's CPU code for a bare sum is several times slower than for
-    # one with a factor, so there is a factor of 1 that it cannot see through.
-    one = (state.count | 1) != 0
-    return jax.tree.map(lambda a: one.astype(a.dtype) * a, change), DescentState(state.count + 1, change)
+    return change, DescentState(state.count + 1, change)
 
 
 def _downhill(eta: Any, grads: Any, count: jax.Array) -> Any:

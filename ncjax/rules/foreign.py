@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from optax.contrib import HutchinsonState, SAMState, ScheduleFreeState, schedule_free_eval_params
 
-from ncjax.backend.trees import Tree, nodes, select
 from ncjax.rules.rule import Rule
+from ncjax.trees import Tree, nodes, select
 
 ValueFn = Callable[[Tree], jax.Array]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from ncjax.arguments import number
-from ncjax.backend.jaxprs import is_traced
+from ncjax.trees import is_traced
 
 Schedule = Callable[[Any], jax.Array]
 __all__ = ["boltzmann", "cauchy", "geometric"]

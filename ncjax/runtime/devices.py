@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import joblib
-import numpy as np
 import psutil
 
 _CPU_WORKING_MEMORY = 2**27
@@ -30,13 +29,6 @@ def chosen(devices: Any) -> list[Any]:
     if not (local := [device for device in given if device.process_index == jax.process_index()]):
         raise ValueError("devices names no device of this host: give each host at least one.")
     return list(dict.fromkeys(local))
-
-
-def placed(tree: Any, device: Any) -> Any:
-    """The tree with its arrays on `device`. Single numbers are quicker to pass with each call."""
-    leaves, structure = jax.tree.flatten(tree)
-    moved = iter(jax.device_put([a for a in leaves if not np.isscalar(a)], device))
-    return jax.tree.unflatten(structure, [a if np.isscalar(a) else next(moved) for a in leaves])
 
 
 def threads(device: Any, devices: int) -> int:

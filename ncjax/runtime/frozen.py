@@ -3,17 +3,18 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from ncjax.backend.trees import Tree
 from ncjax.runtime.identity import identity
-from ncjax.runtime.lifting import Pinned
+from ncjax.runtime.varied import Varied
+from ncjax.trees import Tree
 
-_NUMBERS = (jax.Array, np.ndarray, np.number, float)
+_NUMBERS = (jax.Array, np.ndarray, np.generic, float, Varied)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,18 @@ class Frozen:
 identity.register(Frozen, lambda frozen: frozen.identity)
 
 
-def freeze(tree: Tree) -> tuple[Frozen, list[ArrayLike]]:
-    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Pinned))
+def freeze(tree: Tree, narrow: bool = True) -> tuple[Frozen, list[Any]]:
+    """With `narrow`, Python's and NumPy's numbers get the types that JAX would give them."""
+    leaves, structure = jax.tree.flatten(tree)
     others = [None if isinstance(a, _NUMBERS) else a for a in leaves]
-    return Frozen(structure, others), [a for a in leaves if isinstance(a, _NUMBERS)]
+    return Frozen(structure, others), [
+        _narrowed(a) if narrow else a for a in leaves if isinstance(a, _NUMBERS)
+    ]
+
+
+def _narrowed(number: Any) -> Any:
+    if isinstance(number, Varied):
+        return Varied(_narrowed(number.table), number.rows)
+    if isinstance(number, jax.Array):
+        return number
+    return np.asarray(number, jax.dtypes.canonicalize_dtype(np.result_type(number)))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ncjax.backend.trees import unwrap_keys, wrap_keys
+from ncjax.trees import is_array, unwrap_keys, wrap_keys
 
 _MESSAGE_BYTES = 2**26
 
@@ -26,7 +26,8 @@ def gather(tree: Any, members: int) -> Any:
     """The arrays of all members, from each host's arrays of its `share`."""
     if jax.process_count() == 1:
         return tree
-    return wrap_keys(jax.tree.map(lambda own: _gather(np.asarray(own))[:members], unwrap_keys(tree)))
+    tree = jax.tree.map(lambda a: _gather(np.asarray(a))[:members] if is_array(a) else a, unwrap_keys(tree))
+    return wrap_keys(tree)
 
 
 def _gather(own: np.ndarray) -> np.ndarray:

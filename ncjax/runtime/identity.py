@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from ncjax.backend.trees import is_key
+from ncjax.trees import is_key
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A user's function as data: the operations that it performs now, and apart from them its numbers."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,11 +13,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.typing import ArrayLike
 
-from ncjax.backend.jaxprs import bind
-from ncjax.backend.trees import Tree
 from ncjax.runtime.identity import identity
+from ncjax.trees import Tree, is_array, is_real
 
-_SPECIALISED = ("pow", "dynamic_slice", "dynamic_update_slice")
+_SPECIALISED = ("pow", "rem", "dynamic_slice", "dynamic_update_slice", "shift_left", "shift_right_logical")
 """The compiler has much faster code for these if it knows their later operands, so those are not lifted."""
 
 Operand = tuple[str, Any]
@@ -87,12 +87,40 @@ def _run(code: _Code, numbers: Sequence[ArrayLike], *args: ArrayLike) -> list[Ar
     for equation, operands, branches in code.steps:
         inputs, calls = read(operands), [partial(_run, branch, numbers) for branch in branches]
         if not calls:
-            values += bind(equation, *inputs)
+            values += _bind(equation, *inputs)
         elif equation.primitive.name == "jit":
             values += calls[0](*inputs)
         else:
             values += lax.switch(inputs[0], calls, *inputs[1:])
     return read(code.results)
+
+
+def _bind(equation: JaxprEqn, *arrays: Any) -> list[Any]:
+    """The equation's operation, on other operands."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        result = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return result if primitive.multiple_results else [result]
+
+
+def _derivative(equation: JaxprEqn) -> Hashable:
+    """What a custom derivative computes now. Its function is new at every trace, and so tells nothing."""
+    types: list[Any] = [v.aval for v in equation.invars]
+    real = [k for k, t in enumerate(types) if is_real(t) and k >= equation.params.get("num_consts", 0)]
+
+    def backward(*arrays: Any) -> Tree:
+        def forward(*chosen: Any) -> list[Any]:
+            results = _bind(equation, *(dict(zip(real, chosen)).get(k, a) for k, a in enumerate(arrays)))
+            return list(filter(is_real, results))
+
+        results, pull = jax.vjp(forward, *(arrays[k] for k in real))
+        return pull(results)
+
+    try:
+        traced = jax.make_jaxpr(backward)(*types)
+    except Exception:  # Then training cannot differentiate it either.
+        return None
+    return re.sub(r"0x[0-9a-f]+", "", str(traced)), identity(list(traced.consts))
 
 
 @identity.register(_Code)
@@ -102,9 +130,9 @@ def _code_identity(code: _Code) -> Hashable:
 
     def step(equation: JaxprEqn, operands: list[Operand], branches: list[_Code]) -> Hashable:
         name, params = equation.primitive.name, sorted(equation.params.items())
-        # Rules of differentiation are new at every trace. One that matters has left its own operations.
-        if name.startswith("custom_"):
+        if name.startswith(("custom_jvp", "custom_vjp")):
             params = [(k, v) for k, v in params if not callable(v) and not hasattr(v, "call_wrapped")]
+            params.append(("derivative", _derivative(equation)))
         return name, named(operands), identity(branches or params) if params else ()
 
     types = tuple((a.shape, identity(a.dtype)) for a in code.types)
@@ -153,27 +181,13 @@ class Lifted:
         """The shapes and types that a call returns."""
         return self.form.results
 
+    @property
+    def arity(self) -> int:
+        return len(self.form.code.types)
+
     def __call__(self, *args: Tree) -> Tree:
         typed = zip(jax.tree.leaves(args), self.form.code.types, strict=True)
-        inputs = [a if getattr(a, "dtype", None) is t.dtype else jnp.asarray(a, t.dtype) for a, t in typed]
+        inputs = [a if is_array(a) and a.dtype == t.dtype else jnp.asarray(a, t.dtype) for a, t in typed]
         return jax.tree.unflatten(
             jax.tree.structure(self.results), _run(self.form.code, self.numbers, *inputs)
         )
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Pinned:
-    """A function that must be called itself, since its arguments vary. A sample call shows what it computes.
-
-    Its numbers end up in the compiled program, so they are part of its identity.
-    """
-
-    function: Callable[..., Tree] = field(metadata={"static": True})
-    sample: Lifted
-
-    def __call__(self, *args: Any) -> Tree:
-        return self.function(*args)
-
-
-identity.register(Pinned, lambda pinned: identity(pinned.sample))

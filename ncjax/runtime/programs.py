@@ -2,12 +2,12 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import numpy as np
 
-from ncjax.backend import xla
 from ncjax.runtime.frozen import Frozen
 
 _KEPT = 64
@@ -20,11 +20,12 @@ _lock = threading.Lock()
 class Program:
     """A function traced on the caller's thread, under the caller's settings, and compiled when first run."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, device: Any, tuned: bool) -> None:
+    def __init__(self, function: Callable[..., Any], args: Any, device: Any) -> None:
         sharding = jax.sharding.make_single_device_sharding(device)
-        self._lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*args)
-        self._options = xla.cpu_options() if tuned else None
+        with jax.numpy_dtype_promotion("standard"):
+            self._lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*args)
         self._x64 = bool(jax.config.read("jax_enable_x64"))
+        self._refuses_nans = jax.config.jax_debug_nans  # type: ignore[attr-defined]
         self._compiling = threading.Lock()
         self._compiled: Any = None
         self.results = self._lowered.out_info
@@ -32,20 +33,16 @@ class Program:
         self.pace = 0.0
         """Steps per second, as its caller last measured them."""
 
-    @property
-    def is_compiled(self) -> bool:
-        return self._compiled is not None
-
-    def compile(self) -> None:
+    def __call__(self, *args: Any) -> Any:
         with self._compiling:
             if self._compiled is None:
-                self._compiled = self._lowered.compile(self._options)
+                self._compiled = self._lowered.compile()
                 del self._lowered
-
-    def __call__(self, *args: Any) -> Any:
-        self.compile()
-        with jax.enable_x64(self._x64):  # A worker thread does not inherit it.
-            return self._compiled(*args)
+        with jax.enable_x64(self._x64), jax.debug_nans(False):  # A worker thread inherits neither.
+            results = self._compiled(*args)
+        if self._refuses_nans and any(np.isnan(np.asarray(a)).any() for a in jax.tree.leaves(results)):
+            raise FloatingPointError("Training made a NaN. Without jax.debug_nans, the member ends DIVERGED.")
+        return results
 
 
 @jax.tree_util.register_static
@@ -57,21 +54,19 @@ def _context() -> _Context:
     return _Context()
 
 
-def program(function: Callable[..., Any], frozen: Frozen, args: Any, device: Any, tuned: bool) -> Program:
-    """`function(frozen.thaw(args[0]), *args[1:])`, traced only if no recent call had the same form and types.
+def program(
+    function: Callable[..., Any], frozen: Frozen, static: Hashable, args: Any, device: Any
+) -> Program:
+    """`function(frozen.thaw, static, *args)`, traced only if no recent call had the same form and types.
 
     `frozen` reaches JAX in a closure, so that nothing keeps it, or a user's function in it, alive.
     """
-    leaves, structure = jax.tree.flatten(args)
-    types = tuple((a.shape, a.dtype) if hasattr(a, "shape") else type(a) for a in leaves)
-    identity = (function, frozen.identity, structure, types, device, tuned, jax.eval_shape(_context))
-
-    def thawed(numbers: list[Any], *rest: Any) -> Any:
-        return function(frozen.thaw(numbers), *rest)
-
+    types = tuple((a.shape, a.dtype) for a in jax.tree.leaves(args))
+    settings = jax.eval_shape(_context), jax.config.jax_debug_nans  # type: ignore[attr-defined]
+    identity = (function, frozen.identity, static, types, device, settings)
     with _lock:
         found = _programs.pop(identity, None)
-    found = found or Program(thawed, args, device, tuned)
+    found = found or Program(lambda *args: function(frozen.thaw, static, *args), args, device)
     with _lock:
         _programs[identity] = found
         while len(_programs) > _KEPT:

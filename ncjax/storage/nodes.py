@@ -1,6 +1,7 @@
 """A tree of values as the manifest's JSON nodes, with its arrays set aside; and the way back."""
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Iterable
 from datetime import date, datetime
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.backend.trees import is_key
+from ncjax.trees import is_key
 
 T = TypeVar("T", bound=type)
 Node = Any
@@ -78,9 +79,10 @@ class Writer:
             return {"dict": [each(pair) for pair in value.items()], "ordered": isinstance(value, OrderedDict)}
         if isinstance(value, list | tuple):
             return {"list" if isinstance(value, list) else "tuple": each(value)}
-        if callable(value):
+        is_leaf = jax.tree_util.all_leaves([value])
+        if callable(value) and (is_leaf or isinstance(value, functools.partial)):  # A module has weights.
             return self._stand_in(value, getattr(value, "__name__", name), in_result)
-        if not jax.tree_util.all_leaves([value]):
+        if not is_leaf:
             return {"leaves": each(jax.tree.leaves(value))}
         if in_result and not isinstance(value, np.ndarray):
             return self._stand_in(value, str(value), in_result)

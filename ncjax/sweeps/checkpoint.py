@@ -13,9 +13,13 @@ import jax
 import numpy as np
 
 from ncjax import storage
-from ncjax.sweeps.fingerprint import fingerprint
+from ncjax.runtime.cohort import Cohort
+from ncjax.runtime.frozen import freeze
+from ncjax.runtime.identity import digest
+from ncjax.runtime.varied import Varied
 from ncjax.sweeps.result import Sweep, part_numbers
-from ncjax.training.cohort import Cohort
+from ncjax.training.run import Run
+from ncjax.trees import unwrap_keys
 
 _FIRST_SECONDS, _LONGEST_SECONDS = 2.0, 55.0
 _REST = 40
@@ -45,23 +49,23 @@ def claimed(path: storage.PathLike) -> Iterator[Path]:
 
 
 class Checkpoint:
-    """The file holds the members so far, and the little more that resuming to the bit needs.
+    """The file holds the members so far, and digests of their job.
 
     They are a `Sweep` without its settings, network or classes, which may hold what no file can.
     """
 
-    def __init__(self, path: Path, cohorts: Sequence[Cohort], rows: list[np.ndarray]) -> None:
+    def __init__(self, path: Path, cohorts: Sequence[Cohort], rows: list[np.ndarray], previous: Any) -> None:
         """`rows` has the numbers of each cohort's members."""
         self._path, self._cohorts = path, cohorts
         self._members, self._part = np.sort(np.concatenate(rows)), part_numbers(rows)
-        self._job = fingerprint(cohorts, rows)
+        self._job = _fingerprint(cohorts, rows, previous)
         self._saved = self._read() if self._path.exists() else None
         self._due = time.monotonic() + _FIRST_SECONDS
         storage.remove_partial_saves(self._path)
 
     def _read(self) -> dict[str, Any]:
         saved = storage.load(self._path)
-        if not isinstance(saved, dict) or saved.keys() != {"job", "sweep", "cohorts"}:
+        if not isinstance(saved, dict) or not saved.keys() >= {"job", "sweep"}:
             raise ValueError(f"{self._path} is not a checkpoint of a sweep: choose another path.")
         if differing := [name for name, digest in self._job.items() if saved["job"].get(name) != digest]:
             raise ValueError(
@@ -71,11 +75,9 @@ class Checkpoint:
             )
         return saved
 
-    def restore(self) -> None:
-        if self._saved is not None:
-            for cohort, run, rest in zip(self._cohorts, self._saved["sweep"].parts, self._saved["cohorts"]):
-                cohort.ledger.restore(run, **rest)
-            self._saved = None
+    def take_saved(self) -> Sequence[Run] | None:
+        saved, self._saved = self._saved, None
+        return saved["sweep"].parts if saved else None
 
     def save_if_due(self) -> None:
         if time.monotonic() >= self._due:
@@ -98,7 +100,23 @@ class Checkpoint:
         with contextlib.ExitStack() as held:
             for cohort in self._cohorts:
                 held.enter_context(cohort.ledger.lock)
-            rest = [cohort.ledger.beside_run() for cohort in self._cohorts]
             parts = [cohort.ledger.run() for cohort in self._cohorts]
-            bare = Sweep({"member": self._members}, None, None, parts, self._part)  # type: ignore[arg-type]
-            storage.save(self._path, {"job": self._job, "sweep": bare, "cohorts": rest})
+            plans = [cohort.calls.plan for cohort in self._cohorts]
+            bare = Sweep({"member": self._members}, None, None, parts, self._part, plans=plans)
+            storage.save(self._path, {"job": self._job, "sweep": bare})
+
+
+def _fingerprint(cohorts: Sequence[Cohort], rows: list[np.ndarray], previous: Any) -> dict[str, str]:
+    """A digest for each aspect of the job, under the name that a refusal gives it."""
+    jobs = [cohort.job for cohort in cohorts]
+    code, numbers = freeze(unwrap_keys([(j.init, j.learner, j.rule, j.criteria, j.record) for j in jobs]))
+    varied, shared = ([a for a in numbers if isinstance(a, Varied) == flag] for flag in (True, False))
+    options = [(c.schedule, c.job.horizon, c.job.batch_size, c.job.shuffle, c.job.reduction) for c in cohorts]
+    aspects = {
+        "key": (jobs[0].key, jax.config.jax_threefry_partitionable),  # type: ignore[attr-defined]
+        "data": freeze(unwrap_keys([(j.train, j.validation) for j in jobs])),
+        "settings": (rows, [j.seed for j in jobs], varied, jax.tree.leaves(previous)),
+        "epochs or other options": (options, jax.process_count()),
+        "network, rule, criteria or record": (code, shared),
+    }
+    return {name: digest(aspect) for name, aspect in aspects.items()}

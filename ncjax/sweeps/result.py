@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,17 +10,16 @@ import jax
 import numpy as np
 
 from ncjax.arguments import whole_number
-from ncjax.backend.trees import take, unwrap_keys, wrap_keys
-from ncjax.data.dataset import Schema
 from ncjax.extras import extra
 from ncjax.network.model import Model
-from ncjax.network.network import Network
+from ncjax.runtime.plan import Plan
 from ncjax.storage import stored
 from ncjax.sweeps.members import network_for
 from ncjax.sweeps.ranking import Ranking
 from ncjax.sweeps.settings import Columns, as_text, group_numbers, row_of, take_rows
 from ncjax.training.run import Run, described, why_stalled
 from ncjax.training.status import Status, tally
+from ncjax.trees import Tree, is_array, take, unwrap_keys, wrap_keys
 
 _REPEATS = ("seed", "fold")
 
@@ -32,19 +31,24 @@ class Sweep:
 
     Attributes:
         settings: The columns, with a row for each member.
-        net: The network that was given; `hidden` and `slope` settings vary it.
-        schema: The training set's columns, classes and scaling.
+        net: The network or learner that was given; `hidden` and `slope` settings vary a network.
+        schema: The training set's columns, classes and scaling. Where a function made it or `net`, that is
+            an array with one for each member.
         parts: A `Run` for each group of members that were compiled together.
         part: Each member's group. Within a group, members keep the order of the sweep.
         params_number: In a selection, the number that each member's `params` setting had in the whole sweep.
+        plans: How each group was dealt out. A sweep that resumes it does the same, and compiles nothing.
+        taken: Which of `hidden` and `slope` went to a function, and so do not vary the network.
     """
 
     settings: Columns
-    net: Network
-    schema: Schema
+    net: Any
+    schema: Any
     parts: list[Run]
     part: np.ndarray
     params_number: np.ndarray | None = None
+    plans: list[Plan] | None = None
+    taken: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.part)
@@ -58,13 +62,15 @@ class Sweep:
         if not isinstance(index, slice) and np.ndim(index) == 0:
             row = range(len(self))[operator.index(index)]
             run = take(self.parts[self.part[row]], self._place[row])
-            return run if self.net is None else described(run, self._network(row), self.schema)
+            return run if self.net is None else described(run, self._network(row), _own(self.schema, row))
         rows = self._rows(index)
         used, part = np.unique(self.part[rows], return_inverse=True)
         parts = [take(self.parts[p], self._place[rows[part == i]]) for i, p in enumerate(used)]
         settings = take_rows(self.settings, rows)
         numbers = self.numbered_settings["params"][rows] if "params" in settings else None
-        return replace(self, settings=settings, parts=parts, part=part, params_number=numbers)
+        plans = self.plans and [self.plans[p] for p in used]
+        net, schema = _own(self.net, rows), _own(self.schema, rows)
+        return Sweep(settings, net, schema, parts, part, numbers, plans, self.taken)
 
     @functools.cached_property
     def numbered_settings(self) -> Columns:
@@ -84,10 +90,7 @@ class Sweep:
         merged |= {"check_every": self.parts[0].check_every, "max_epochs": self.parts[0].max_epochs}
         for name in [field.name for field in fields(Run) if field.name not in merged]:
             values = [unwrap_keys(getattr(run, name)) for run in self.parts]
-            if (
-                len({(jax.tree.structure(v), *(a.shape[1:] for a in jax.tree.leaves(v))) for v in values})
-                == 1
-            ):
+            if len(set(map(_form, values))) == 1:
                 merged[name] = wrap_keys(jax.tree.map(self._merge, *values))
         if len(merged) == len(fields(Run)):
             return Run(**merged)
@@ -124,7 +127,8 @@ class Sweep:
             raise ValueError("A diverged member makes no model: choose among result.top(k).")
         nets = [self._network(i) for i in np.ravel(chosen)]
         params = [self[i].params for i in np.ravel(chosen)]
-        return Model(nets, params, self.schema) if np.ndim(chosen) else Model(nets[0], params[0], self.schema)
+        schema = list(own) if isinstance(own := _own(self.schema, chosen), np.ndarray) else own
+        return Model(nets, params, schema) if np.ndim(chosen) else Model(nets[0], params[0], schema)
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each member: its settings, how it ended, and its final errors."""
@@ -166,17 +170,26 @@ class Sweep:
         rows = np.flatnonzero(in_best & (self._column("status_code") == Status.STALLED))
         return f"\nA member of the best setting stalled. {why_stalled(self[rows[0]])}" if rows.size else ""
 
-    def _network(self, row: Any) -> Network:
-        return network_for(self.net, row_of(self.settings, row))
+    def _network(self, row: Any) -> Any:
+        if isinstance(self.net, np.ndarray):
+            return self.net[row]
+        return network_for(self.net, row_of(self._shaping, row))
+
+    @property
+    def _shaping(self) -> Columns:
+        return {n: c for n, c in self.settings.items() if n in ("hidden", "slope") and n not in self.taken}
 
     def _descriptions(self) -> dict[str, Any]:
         """The members' `net` and `schema`, stacked as `vmap` would, in views that take no memory."""
-        examples = np.unique(self.part, return_index=True)[1]
-        if self.net is None or len({self._network(row).sizes for row in examples}) > 1:
+        is_one = self.net is not None and not any(isinstance(a, np.ndarray) for a in (self.net, self.schema))
+        firsts = np.unique(self.part, return_index=True)[1]
+        if not is_one or len({jax.tree.structure(self._network(i)) for i in firsts}) > 1:
             return {"net": None, "schema": None}
-        slopes = np.broadcast_to(np.asarray(self.settings.get("slope", self.net.slope), float), len(self))
+        net = jax.tree.map(
+            lambda slope: np.asarray(self._shaping.get("slope", slope), float), self._network(0)
+        )
         return {
-            "net": jax.tree.map(lambda _: slopes, self._network(0)),
+            "net": jax.tree.map(lambda slopes: np.broadcast_to(slopes, len(self)), net),
             "schema": jax.tree.map(lambda a: np.broadcast_to(a, (len(self), *a.shape)), self.schema),
         }
 
@@ -194,6 +207,8 @@ class Sweep:
         return self._merge(*(np.arange(len(run.epochs)) for run in self.parts))
 
     def _merge(self, *arrays: Any) -> np.ndarray:
+        if not is_array(arrays[0]):
+            return arrays[0]
         merged = np.empty((len(self), *arrays[0].shape[1:]), np.result_type(*arrays))
         for i, array in enumerate(arrays):
             merged[self.part == i] = array
@@ -224,6 +239,14 @@ def part_numbers(groups: list[np.ndarray]) -> np.ndarray:
     """Each member's group, from each group's members."""
     numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     return numbers[np.argsort(np.concatenate(groups), kind="stable")]
+
+
+def _form(tree: Tree) -> Hashable:
+    return jax.tree.structure(tree), *(a.shape[1:] if is_array(a) else a for a in jax.tree.leaves(tree))
+
+
+def _own(description: Any, rows: Any) -> Any:
+    return description[rows] if isinstance(description, np.ndarray) else description
 
 
 def _distinct(settings: Columns) -> Columns:

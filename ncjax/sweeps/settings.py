@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncjax.backend.trees import take
 from ncjax.network.network import Layer
+from ncjax.trees import take
 
 Columns = dict[str, np.ndarray]
 

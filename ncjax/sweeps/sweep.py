@@ -1,7 +1,6 @@
 """Training one network for each row of a table of settings."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,40 +9,42 @@ import jax
 import numpy as np
 
 from ncjax.arguments import random_key, whole_number
-from ncjax.backend.jaxprs import is_tracing
-from ncjax.backend.trees import take
-from ncjax.data.dataset import Data, Dataset, as_dataset
+from ncjax.data.sources import Table
 from ncjax.network.coding import warn_if_saturated
-from ncjax.network.network import Network, Params, require_network
+from ncjax.network.network import Network
 from ncjax.runtime import devices as machine
 from ncjax.runtime import hosts
+from ncjax.runtime.cohort import Cohort
+from ncjax.runtime.driver import drive, require_room
+from ncjax.runtime.jobs import Options, require_one_start
+from ncjax.runtime.plan import Plan
+from ncjax.runtime.varied import first_of, of_members
 from ncjax.stop import Check
 from ncjax.storage import PathLike
-from ncjax.sweeps import members, variation
+from ncjax.sweeps import members
 from ncjax.sweeps.checkpoint import Checkpoint, claimed
+from ncjax.sweeps.jobs import Jobs, Part
 from ncjax.sweeps.result import Sweep, part_numbers
-from ncjax.sweeps.settings import Columns, as_columns, row_of
-from ncjax.training.block import Origins
-from ncjax.training.cohort import Cohort
-from ncjax.training.driver import drive, require_room
-from ncjax.training.job import Job, Own, make_job, require_one_start, starting_weights
-from ncjax.training.resuming import require_resumable, require_same_errors_of_members
+from ncjax.sweeps.settings import Columns, as_columns
+from ncjax.training.run import Run
+from ncjax.training.schedule import Schedule
+from ncjax.trees import Tree, is_tracing
 
 
 def sweep(
     key: jax.Array,
-    net: Network,
+    net: Any,
     make_rule: Any,
     settings: Any,
-    data: Data,
+    data: Any,
     *,
     epochs: int,
     batch_size: int | None = None,
-    validation: Data | None = None,
+    validation: Any = None,
     stop: Any = None,
-    check_every: int = 1,
+    check_every: int | Sequence[int] = 1,
     record: Callable[[Check], Any] | None = None,
-    params: Params | None = None,
+    params: Tree = None,
     resume: Sweep | None = None,
     init_scale: Any = None,
     shuffle: bool = True,
@@ -59,10 +60,12 @@ def sweep(
     options that are not listed here are `train`'s.
 
     Args:
+        net: A `Network` or a `Learner`. It, `data` and `validation` may each be a function that returns one,
+            and gets the settings that it names, and a `key` that depends on the member's seed alone.
         make_rule: A function from settings to a rule, such as `nc.momentum` or `optax.adam`; or a rule.
         settings: A dict of equally long sequences, as from `grid`. The sweep takes `seed`, `slope`,
-            `init_scale`, `hidden`, `batch_size`, `patterns`, `fold` and `params`, and passes every other
-            name to `make_rule`. Rules that differ only in numbers share one compilation.
+            `init_scale`, `hidden`, `batch_size`, `patterns`, `fold` and `params`. `make_rule` gets those
+            that it names or nothing else takes. Members that differ only in numbers share one compilation.
         resume: An earlier `Sweep` to go on from, member by member; pass its `settings`.
         folds: Repeat every row for this many stratified folds, in place of `validation`.
         devices: The devices to use; by default all local ones.
@@ -76,63 +79,57 @@ def sweep(
     """
     if is_tracing():
         raise TypeError("sweep runs on the host. Inside jit or vmap, use jax.vmap of nc.train.")
-    require_network(net)
-    key, data, places = random_key(key), as_dataset(data), machine.chosen(devices)
-    validation = None if validation is None else as_dataset(validation, "validation")
-    folds = _checked_folds(folds, data, validation)
-    columns = members.with_folds(as_columns(settings), folds)
-    members.require_known_names(make_rule, columns)
-    length = len(next(iter(columns.values())))
-    _require_one_origin(columns, length, params, init_scale, resume)
-    seeds, groups = members.seeds(columns, length), variation.cohort_rows(columns, length)
-    options = dict(epochs=epochs, stop=stop, check_every=check_every, record=record, init_scale=init_scale)
-    options |= dict(shuffle=shuffle, reduction=reduction, prepared={} if len(groups) > 1 else None)
-    sets = functools.cache(functools.partial(members.sets_for, key, data, validation, folds))
-
-    def origins(shape: Network, rows: np.ndarray) -> Origins:
-        if resume is not None:
-            previous = replace(resume[rows].runs, net=None, schema=None)
-            return Origins(seeds[rows], previous.last_params, previous)
-        return Origins(seeds[rows], _stacked(shape, columns["params"][rows]) if "params" in columns else None)
-
-    def job_for(rows: np.ndarray) -> Job:
-        row = row_of(columns, rows[0])
-        shape = members.network_for(net, row | {"slope": net.slope})
-        train, valid = sets(row.get("fold"), row.get("patterns"))
-        return make_job(
-            key, shape, make_rule, train, batch_size=row.get("batch_size", batch_size), validation=valid,
-            params=params, own_params=take(origins(shape, rows[:1]).params, 0), **options,
-        )  # fmt: skip
-
-    def cohort(rows: np.ndarray, job: Job, own: Own) -> Cohort:
-        share = hosts.share(len(rows))
-        own, starts = take(own, share), origins(job.net, rows[share])
-        if starts.previous is not None:
-            require_resumable(job, starts.previous)
-            require_same_errors_of_members(job, own, starts.previous)
-        return Cohort(job, starts, places, own)
-
-    jobs = list(map(job_for, groups))  # All are checked before any is traced.
-    variants = [each for job, rows in zip(jobs, groups) for each in variation.variants(job, columns, rows)]
-    groups, cohorts = [rows for rows, _, _ in variants], [cohort(*each) for each in variants]
-    if params is None and cohorts[0].origins.params is None:
-        warn_if_saturated(cohorts[0].job.net, cohorts[0].job.train.x, cohorts[0].job.init_scale)
-    require_room(hosts.copies() * sum(each.result_bytes for each in cohorts))
-    with nullcontext() if checkpoint is None else claimed(checkpoint) as file:
-        shares = [rows[hosts.share(len(rows))] for rows in groups]
-        drive(cohorts, progress, None if file is None else Checkpoint(file, cohorts, shares))
-    parts = [hosts.gather(each.ledger.run(), len(rows)) for each, rows in zip(cohorts, groups)]
-    return Sweep(columns, net, data.schema, parts, part_numbers(groups))
-
-
-def _checked_folds(folds: int | None, data: Dataset, validation: Dataset | None) -> int | None:
-    if folds is None:
-        return None
-    if validation is not None:
+    key, places = random_key(key), machine.chosen(devices)
+    if folds is not None and validation is not None:
         raise ValueError("folds takes the place of validation: pass only one of them.")
-    if (folds := whole_number("folds", folds, 2)) > len(data):
-        raise ValueError(f"folds={folds} is more than the {len(data)} patterns: use fewer.")
-    return folds
+    folds = None if folds is None else whole_number("folds", folds, 2)
+    recipes = members.recipes(key, net, data, validation)
+    columns = members.with_folds(as_columns(settings), folds, recipes)
+    options = Options.of(epochs, check_every, stop, record, shuffle, reduction)
+    given = dict(batch_size=batch_size, init_scale=init_scale, params=params)
+    jobs = Jobs(key, recipes, make_rule, columns, members.seeds(columns), options, given, folds, resume)
+    _require_one_origin(jobs.own, len(jobs.seeds), params, init_scale, resume)
+    with jax.set_mesh(None):
+        parts = sorted(jobs.parts(), key=lambda part: part.members[0])
+        is_random = params is None and resume is None and "params" not in jobs.own
+        if is_random and isinstance(jobs.first_net, Network) and isinstance(parts[0].job.train, Table):
+            warn_if_saturated(jobs.first_net, first_of(parts[0].job.train).arrays[0], init_scale)
+        runs, plans = _trained(parts, options.schedule, resume, places, checkpoint, progress)
+    return Sweep(
+        columns,
+        jobs.nets if recipes["net"].is_function else jobs.first_net,
+        jobs.schemas if recipes["data"].is_function else jobs.schemas[0],
+        runs,
+        part_numbers([part.members for part in parts]),
+        plans=plans,
+        taken=tuple(name for name in ("hidden", "slope") if name in columns and name not in jobs.own),
+    )
+
+
+def _trained(
+    parts: list[Part],
+    schedule: Schedule,
+    resume: Sweep | None,
+    devices: list[Any],
+    checkpoint: PathLike | None,
+    progress: bool | None,
+) -> tuple[list[Run], list[Plan]]:
+    """Each host trains its share of each part's members, and all get the whole."""
+    cohorts, rows, previous = [], [], []
+    for part in parts:
+        share = hosts.share(len(part.members))
+        rows.append(part.members[share])
+        old = None if resume is None else resume[rows[-1]]
+        previous.append(None if old is None else replace(old, net=None).runs)
+        plan = old.plans[0] if old is not None and old.plans else None
+        cohorts.append(Cohort(of_members(part.job, share), len(share), part.shapes, schedule, devices, plan))
+    require_room(hosts.copies() * sum(cohort.result_bytes for cohort in cohorts))
+    with nullcontext() if checkpoint is None else claimed(checkpoint) as file:
+        drive(
+            cohorts, previous, progress, None if file is None else Checkpoint(file, cohorts, rows, previous)
+        )
+    runs = [hosts.gather(cohort.ledger.run(), len(part.members)) for cohort, part in zip(cohorts, parts)]
+    return runs, [cohort.calls.plan for cohort in cohorts]
 
 
 def _require_one_origin(columns: Columns, length: int, params: Any, init_scale: Any, resume: Any) -> None:
@@ -152,7 +149,3 @@ def _require_one_origin(columns: Columns, length: int, params: Any, init_scale: 
     for name in resume.settings.keys() & {"seed", "fold"}:
         if not np.array_equal(resume.settings[name], columns.get(name, np.zeros(length))):
             raise ValueError(f"The {name} column is not that of the sweep to resume: pass its settings.")
-
-
-def _stacked(net: Network, column: np.ndarray) -> Params:
-    return jax.tree.map(lambda *a: np.stack(a), *(starting_weights(net, params) for params in column))

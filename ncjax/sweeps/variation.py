@@ -1,147 +1,163 @@
-"""Which members can share a program, and the numbers in which they differ."""
+"""A function of the settings, for many members: which of them can share a program, and where they differ."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
-from ncjax.arguments import number
-from ncjax.backend.trees import Tree, nodes, take, unwrap_keys, wrap_keys
-from ncjax.rules.rule import Rule
+from ncjax.data.sources import Table
 from ncjax.runtime.frozen import freeze
-from ncjax.runtime.lifting import Lifted, Pinned
-from ncjax.sweeps.members import OWN_NAMES
+from ncjax.runtime.varied import Varied, first_of, joined, of_members
 from ncjax.sweeps.settings import Columns, group_numbers, groups_of, take_rows
-from ncjax.training.job import Job, Own, as_rule, is_rule
-from ncjax.training.sealing import sealed_rule
+from ncjax.trees import Tree, is_traced, take, unwrap_keys, wrap_keys
 
-_SHAPING = ("hidden", "batch_size", "patterns", "fold")
-
-Variant = tuple[np.ndarray, Job, Own]
-"""The numbers of some members, the job that they share, and their own settings."""
-Maker = Callable[[list[ArrayLike]], Rule]
-
-
-def cohort_rows(columns: Columns, length: int) -> list[np.ndarray]:
-    """The members whose settings differ only in floats, seeds and weights."""
-    static = []
-    for name, column in columns.items():
-        if name in _SHAPING or (name not in OWN_NAMES and column.dtype.kind not in "fO"):
-            static.append(column)
-        elif column.dtype == object and name != "params":
-            static.append(_forms(_floated(name, column)))
-    return groups_of(group_numbers(static, length))
+Row = dict[str, Any]
+Make = Callable[[Row], tuple[Tree, Tree]]
+"""From one member's settings to what training needs, and to a note on it for the host."""
+_USUAL = 1024
+"""JAX compiles each operation for each length, so lists of a rule's settings are filled up to this one."""
 
 
-def _forms(trees: Iterable[Tree]) -> np.ndarray:
-    """A number for each tree, the same for those that differ only in their arrays and floats."""
+class Variant(NamedTuple):
+    members: np.ndarray
+    tree: Tree
+    """With a `Varied` wherever these members differ."""
+    notes: np.ndarray
+
+
+def variants(make: Make, columns: Columns, size: int, dtype: Any, check: bool = False) -> Iterator[Variant]:
+    """`make` is traced once for all floats and keys, or if it has to see them, called for each combination.
+
+    With `check`, it also gets each setting's extreme values, since traced ones go unchecked.
+    """
+    formative = [column for name, column in columns.items() if column.dtype.kind != "f" and name != "key"]
+    forms = [_forms(_floated(column)) if column.dtype == object else column for column in formative]
+    for members in groups_of(group_numbers(forms, size)):
+        stacked = {name: _stacked(name, column) for name, column in take_rows(columns, members).items()}
+        frozen, numbers = freeze(stacked, narrow=False)
+        rows = group_numbers([c for a in numbers for c in a.reshape(len(members), -1).T], len(members))
+        numbers = take(numbers, np.unique(rows, return_index=True)[1])
+
+        def made(own: list[Any], frozen: Any = frozen) -> tuple[Tree, Tree]:
+            return make(frozen.thaw(own))
+
+        narrow = [a.astype(dtype) if a.dtype.kind == "f" else a for a in numbers]
+        if check and all(a.ndim == 1 and a.dtype.kind == "f" for a in narrow):
+            narrow = [np.resize(a, max(len(a), _USUAL)) for a in narrow]
+        if numbers and (traced := _traced(made, narrow, rows)):
+            for row in _extremes(numbers) if check else ():
+                made(_values(numbers, row))
+            yield Variant(members, *traced)
+            continue
+        for row, some in enumerate(groups_of(rows)):
+            tree, note = made(_values(numbers, row))
+            yield Variant(members[some], tree, np.repeat(np.fromiter([note], object), len(some)))
+
+
+def _traced(made: Callable[..., Any], numbers: list[Any], rows: np.ndarray) -> tuple[Tree, np.ndarray] | None:
+    kept = []
+
+    def differing(own: list[Any]) -> list[Any]:
+        leaves, structure = jax.tree.flatten(unwrap_keys(made(own)))
+        kept.extend([structure, [None if is_traced(a) else a for a in leaves]])
+        return list(filter(is_traced, leaves))
+
+    try:
+        tables = map(np.asarray, jax.vmap(differing)(numbers))
+    except Exception:  # NumPy, `if` and `isinstance` fail each in their own way. A true fault will recur.
+        return None
+    tree, note = kept[0].unflatten(
+        [Varied(next(tables)[: rows.max() + 1], rows) if a is None else a for a in kept[1]]
+    )
+    if not any(isinstance(a, Varied) for a in jax.tree.leaves(note)):
+        return tree, np.repeat(np.fromiter([note], object), len(rows))
+    notes = [first_of(of_members(note, i)) for i in np.unique(rows, return_index=True)[1][:, None]]
+    return tree, np.fromiter(notes, object)[rows]
+
+
+def merged(found: Iterable[Variant]) -> list[Variant]:
+    """With those joined that differ only in numbers."""
+    if len(parts := list(found)) == 1:
+        return parts
+    alike: dict[Hashable, list[Variant]] = defaultdict(list)
+    for part in parts:
+        frozen, numbers = freeze(unwrap_keys(part.tree))
+        alike[frozen.identity, *((a.shape, a.dtype) for a in first_of(numbers))].append(part)
+    return list(map(_joined, alike.values()))
+
+
+def _joined(parts: list[Variant]) -> Variant:
+    frozen, numbers = zip(*(freeze(unwrap_keys(part.tree)) for part in parts))
+    tree = frozen[0].thaw([joined(leaves, [len(part.members) for part in parts]) for leaves in zip(*numbers)])
+    members, notes = np.concatenate([p.members for p in parts]), np.concatenate([p.notes for p in parts])
+    order = np.argsort(members)
+    return Variant(members[order], of_members(tree, order), notes[order])
+
+
+def padded(found: Iterable[Variant]) -> list[Variant]:
+    """Pairs of sources, in which tables of nearly one length, such as the folds', are filled up to it."""
+    parts = list(found)
+    pairs = zip(*(_evened([part.tree[k] for part in parts]) for k in range(2)))
+    return [part._replace(tree=pair) for part, pair in zip(parts, pairs)]
+
+
+def _evened(sources: list[Any]) -> list[Any]:
+    lengths = [len(first_of(source)) if isinstance(source, Table) else 0 for source in sources]
+    targets: dict[int, int] = {}
+    for length in sorted(set(lengths), reverse=True):
+        targets[length] = min((n for n in targets.values() if 4 * length >= 3 * n), default=length)
+    shared = [n for n, count in Counter(targets.values()).items() if count > 1]
+    return [_filled(s, n, targets[n]) if targets[n] in shared else s for s, n in zip(sources, lengths)]
+
+
+def _filled(table: Table, length: int, target: int) -> Table:
+    rows = np.minimum(np.arange(target), length - 1)
+    table = jax.tree.map(
+        lambda a: Varied(a.table[:, rows], a.rows) if isinstance(a, Varied) else a[rows], table
+    )
+    return replace(table, count=np.int32(length))
+
+
+def example(tree: Tree) -> Tree:
+    return wrap_keys(first_of(tree))
+
+
+def _forms(cells: list[Any]) -> np.ndarray:
+    """A number for each cell, the same for those that differ only in their arrays and floats."""
     seen: dict[Hashable, int] = {}
-    keys = ((frozen.identity, *map(np.shape, numbers)) for frozen, numbers in map(freeze, trees))
+    parts = (freeze(cell, narrow=False) for cell in cells)
+    keys = ((frozen.identity, *map(np.shape, numbers)) for frozen, numbers in parts)
     return np.array([seen.setdefault(key, len(seen)) for key in keys])
 
 
-def _floated(name: str, column: np.ndarray) -> list[Any]:
+def _floated(column: np.ndarray) -> list[Any]:
     """The cells. In a column that holds a float anywhere, whole numbers become floats too."""
     cells = column.tolist()
-    if name in OWN_NAMES or any(isinstance(leaf, float) for leaf in jax.tree.leaves(cells)):
-        return [
-            jax.tree.map(lambda a: float(a) if type(a) is int else a, c) if type(c) in (int, tuple) else c
-            for c in cells
-        ]
-    return cells
-
-
-def variants(job: Job, columns: Columns, rows: np.ndarray) -> Iterator[Variant]:
-    """Split one of `cohort_rows` by the program of each member's rule. `job.rule` is `make_rule`."""
-    columns = take_rows(columns, rows)
-    own = Own(_scales(job, columns, "slope"), _scales(job, columns, "init_scale"))
-    if is_rule(job.rule):
-        yield rows, job, own
-        return
-    frozen, numbers = freeze(
-        {name: _stacked(name, c) for name, c in columns.items() if name not in OWN_NAMES}
-    )
-
-    def make(numbers: list[ArrayLike]) -> Rule:
-        return as_rule(job.rule(**frozen.thaw(numbers)))
-
-    narrow: list[Any] = [a.astype(job.dtype) if a.dtype.kind == "f" else a for a in map(np.asarray, numbers)]
-    if (maker := _traced(job, make, take(narrow, 0))) is not None:
-        for row in _extremes(numbers):  # In the compiled program, the settings go unchecked.
-            make(_values(numbers, row))
-        yield rows, replace(job, rule=maker), own._replace(rule=narrow)
-        return
-    for some, template, differing in _one_by_one(job, make, numbers, len(rows)):
-        yield rows[some], replace(job, rule=template), take(own, some)._replace(rule=differing)
-
-
-def _scales(job: Job, columns: Columns, name: str) -> np.ndarray | None:
-    if name not in columns or (name == "init_scale" and columns[name][0] is None):
-        return None
-    column = _stacked(name, columns[name])
-    for row in _extremes([column]) if np.ndim(column) == 1 else [None]:
-        number(name, columns[name][0] if row is None else column[row], positive=name == "slope")
-    return column.astype(job.dtype)
+    if not any(isinstance(leaf, float) for leaf in jax.tree.leaves(cells)):
+        return cells
+    floated = partial(jax.tree.map, lambda a: float(a) if type(a) is int else a)
+    return [floated(cell) if type(cell) in (int, tuple) else cell for cell in cells]
 
 
 def _stacked(name: str, column: np.ndarray) -> Tree:
     """A column as one cell, with arrays over the members in place of its floats."""
-    if column.dtype.kind == "f" or (name in OWN_NAMES and column.dtype.kind in "iu"):
+    if column.dtype.kind == "f" or name == "key":
         return column
-    frozen, numbers = zip(*map(freeze, _floated(name, column if column.dtype == object else column[:1])))
+    cells = _floated(column if column.dtype == object else column[:1])
+    frozen, numbers = zip(*(freeze(cell, narrow=False) for cell in cells))
     return frozen[0].thaw([np.stack(each) for each in zip(*numbers)])
 
 
 def _extremes(numbers: list[Any]) -> set[int]:
     """The rows with each setting's least and greatest value. A member with NaN just diverges."""
-    columns = [column for column in numbers if column.ndim == 1]
+    columns = [column for column in numbers if column.ndim == 1 and column.dtype.kind == "f"]
     usable = np.flatnonzero(~np.isnan(sum(columns, np.zeros(1))))
     return {usable[end(c[usable])] for c in columns for end in (np.argmin, np.argmax) if usable.size}
 
 
-def _values(numbers: list[Any], row: int) -> list[ArrayLike]:
+def _values(numbers: list[Any], row: int) -> list[Any]:
     return [a.item() if a.ndim == 0 else a for a in take(numbers, row)]
-
-
-def _traced(job: Job, make: Maker, numbers: list[ArrayLike]) -> Lifted | Pinned | None:
-    """`make` for any values of the settings, or `None` if it has to see them."""
-
-    def sealed(numbers: list[ArrayLike]) -> Tree:
-        return sealed_rule(job, make(numbers))
-
-    try:
-        lifted = Lifted.of(sealed, numbers)
-    except Exception:  # NumPy, `if` and `isinstance` fail each in their own way. A true fault will recur.
-        return None
-    return Pinned(sealed, lifted) if nodes(lifted.results, Pinned) else lifted
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Template:
-    """A rule, some of whose numbers each member replaces with its own."""
-
-    rule: Tree
-    places: tuple[int, ...] = field(metadata={"static": True})
-
-    def __call__(self, own: list[ArrayLike]) -> Tree:
-        (frozen, numbers), given = freeze(self.rule), dict(zip(self.places, own))
-        return wrap_keys(frozen.thaw([given.get(i, a) for i, a in enumerate(numbers)]))
-
-
-def _one_by_one(
-    job: Job, make: Maker, numbers: list[Any], length: int
-) -> Iterator[tuple[np.ndarray, _Template, list[ArrayLike]]]:
-    """Make a rule for each distinct row of settings, and join those that differ only in numbers."""
-    distinct = group_numbers([column for a in numbers for column in a.reshape(length, -1).T], length)
-    firsts = np.unique(distinct, return_index=True)[1]
-    rules = [unwrap_keys(sealed_rule(job, make(_values(numbers, row)))) for row in firsts]
-    forms = _forms(rules)
-    for alike, rows in zip(groups_of(forms), groups_of(forms[distinct])):
-        stacked = [np.stack(each) for each in zip(*(freeze(rules[i])[1] for i in alike))]
-        places = tuple(i for i, a in enumerate(stacked) if (a != a[:1]).any())
-        which = np.searchsorted(alike, distinct[rows])
-        yield rows, _Template(rules[alike[0]], places), [stacked[i][which] for i in places]

@@ -1,1 +1,1 @@
-"""Training: the loop for one member, and the host that drives blocks of members through it."""
+"""Training one member, in plain JAX: its job, an update, an epoch, a check, the loop and the `Run`."""

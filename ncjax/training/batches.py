@@ -1,85 +1,62 @@
-"""Patterns in the shapes that the loop takes: the whole set, pieces of it, and an epoch's batches."""
+"""Patterns as the learner gets them: a whole set or some rows of it, and either a piece at a time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from ncjax.backend.jaxprs import is_traced
-from ncjax.backend.layout import PIECE, Layout
-from ncjax.backend.loops import row
-from ncjax.backend.xla import LANES, after
-from ncjax.network.passes import Batch
+from ncjax.data.sources import Source
+from ncjax.learner import Batch, Measure
+from ncjax.noise import Noise
+from ncjax.training.job import Job
 
-T = TypeVar("T")
-
-
-class Patterns(NamedTuple):
-    """A set twice over: by rows, to draw batches from, and as one `Batch`."""
-
-    x: Any
-    d: Any
-    whole: Batch
-
-    @classmethod
-    def of(cls, x: Any, d: Any) -> "Patterns":
-        xp = jnp if is_traced((x, d)) else np
-        x, d = xp.asarray(x), xp.asarray(d)
-        # Whole registers are faster. A large set gets them from its pieces, without a further copy.
-        size = -(-len(x) // LANES) * LANES if 2 * LANES < len(x) <= PIECE else len(x)
-        return cls(x, d, widened(Batch(x.T, d.T), size))
-
-    @property
-    def size(self) -> int:
-        return len(self.x)
-
-    def filled(self, layout: Layout) -> "Patterns":
-        """With the whole set in as many places as suit the layout."""
-        return self._replace(whole=widened(self.whole, layout.places(min(self.size, PIECE))))
-
-    def batch(self, rows: jax.Array, layout: Layout) -> Batch:
-        """The patterns in these rows."""
-        hold = layout.update_products.hold
-        if not layout.fused_updates:  # The matrix library reads a transposed operand at no cost.
-            return Batch(hold(_gather(self.x, rows)).T, hold(_gather(self.d, rows).T))
-        x = hold(_gather(self.x, rows).T)
-        return Batch(x, hold(_gather(self.d, after(x, rows)).T))
+_PATTERNS, _KEYS = 2**31, 2**31 + 1
+"""The branches of the noise for a stream's patterns, and for a learner's own draws."""
 
 
-def widened(batch: Batch, size: int) -> Batch:
-    """The batch with its last pattern repeated, and masked, until there are at least `size`."""
-    xp, present = jnp if is_traced(batch) else np, batch.x.shape[1]
-    if present >= size:
-        return batch
-    x, d = (xp.pad(a, ((0, 0), (0, size - present)), "edge") for a in (batch.x, batch.d))
-    mask = xp.ones(present, x.dtype) if batch.mask is None else batch.mask
-    return Batch(x, d, xp.pad(mask, (0, size - present)))
+def whole(job: Job, source: Source, noise: Noise) -> Batch:
+    rows = jnp.arange(len(source), dtype=jnp.int32)
+    return _batch(job, source.whole(noise.branch(_PATTERNS)), rows, source.count, noise)
 
 
-def _gather(table: Any, rows: jax.Array) -> jax.Array:
-    if len(rows) == 1:
-        return row(table, rows[0])[None]
-    return jnp.asarray(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def chosen(job: Job, rows: jax.Array, present: ArrayLike | None, noise: Noise) -> Batch:
+    """The training patterns in these rows. If only so many are `present`, the rest get no weight."""
+    return _batch(job, job.train.rows(rows, noise.branch(_PATTERNS)), rows, present, noise)
 
 
-def in_pieces(measure: Callable[[Batch], T], batch: Batch, combine: Callable[[T, T], T]) -> T:
-    """`measure(batch)`, taken a piece at a time and combined from zero, if the batch is large."""
-    size = batch.x.shape[1]
-    if size <= PIECE:
+def _batch(job: Job, drawn: Batch, rows: jax.Array, present: ArrayLike | None, noise: Noise) -> Batch:
+    weights = drawn.weights
+    if present is not None:
+        weights = drawn.weighted(jnp.arange(len(rows), dtype=jnp.int32) < present)
+    keys = noise.branch(_KEYS).keys(rows) if job.learner.draws else None
+    return Batch(
+        job.learner.coded(drawn.patterns), None if weights is None else weights.astype(job.dtype), keys
+    )
+
+
+def in_pieces(measure: Callable[[Batch], Measure], batch: Batch, most: int) -> Measure:
+    """`measure(batch)`, a piece at a time, which bounds the memory that the activities take."""
+    if (size := batch.length) <= 2 * most:
         return measure(batch)
-    length = -(-size // (-(-size // PIECE) * LANES)) * LANES
+    length = next((n for n in (most, most // 2, *range(most, most // 2, -1)) if size % n == 0), most)
 
-    def one(first: jax.Array) -> T:
+    @jax.jit  # So that it is traced only once.
+    def one(first: jax.Array) -> Measure:
         start = jnp.minimum(first, size - length)  # The last piece overlaps the one before.
-        piece = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, length, -1), batch)
+        cut = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        piece = jax.tree.map(lambda a: cut(a, start, length), batch)
         if size % length == 0:
             return measure(piece)
-        fresh = (start + jnp.arange(length, dtype=jnp.int32) >= first).astype(batch.x.dtype)
-        return measure(piece._replace(mask=fresh if piece.mask is None else fresh * piece.mask))
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= first
+        return measure(piece._replace(weights=piece.weighted(is_new)))
+
+    def add(so_far: Measure, first: jax.Array) -> tuple[Measure, None]:
+        new = one(first)
+        largest = jax.tree.map(jnp.maximum, so_far.largest_miss, new.largest_miss)
+        return jax.tree.map(jnp.add, so_far, new)._replace(largest_miss=largest), None
 
     firsts = jnp.arange(0, size, length, dtype=jnp.int32)
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0]))
-    return lax.scan(lambda so_far, first: (combine(so_far, one(first)), None), zero, firsts)[0]
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0])), firsts)[0]

@@ -1,50 +1,57 @@
 """One epoch: every pattern once, a batch at a time."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
 
-from ncjax.backend.layout import Layout
-from ncjax.backend.loops import repeat, row
-from ncjax.backend.noise import Stream, shuffled
+from ncjax.data.sources import Table
+from ncjax.learner import Batch
+from ncjax.noise import Noise, shuffled
+from ncjax.training import batches
 from ncjax.training.job import Job
-from ncjax.training.survey import Survey
-from ncjax.training.update import Learner, update
+from ncjax.training.update import Progress, update
 
 _SPAN = 2**12
 """The most patterns whose order is drawn at once, so that its memory does not grow with the data."""
 
 
-def epoch(job: Job, layout: Layout, learner: Learner, order: Stream, known: Survey | None) -> Learner:
-    """Present the patterns in the stream's order. `known` may be a survey of the whole set."""
-    if job.batches == 1:
-        return update(job, layout, learner, job.train.whole, job.train.size, known)
-    length = -(-job.batches // -(-job.train.size // _SPAN))
-    if length == job.batches:
-        return _present(job, layout, learner, order, jnp.int32(0), length)
-
-    def span(i: jax.Array, learner: Learner) -> Learner:
-        return _present(job, layout, learner, order, i * length, length)
-
-    return repeat(span, 0, -(-job.batches // length), learner, fused=layout.fused_checks)
+def epoch(job: Job, progress: Progress, noise: Noise) -> Progress:
+    if job.learns_by_epoch:
+        return update(job, progress, batches.whole(job, job.train, noise))
+    spans, most_batches = -(-len(job.train) // _SPAN), -(-len(job.train) // job.batch_size)
+    return lax.fori_loop(0, spans, partial(_present, job, noise, -(-most_batches // spans)), progress)
 
 
-def _present(
-    job: Job, layout: Layout, learner: Learner, order: Stream, first: jax.Array, length: int
-) -> Learner:
-    """Learn from `length` of the epoch's batches, from number `first` on."""
-    patterns, size = job.train.size, job.batch_size
-    places = layout.places(size)
-    # A batch is filled up with repeats of its last pattern, which a mask cancels.
-    rows = jnp.minimum(first * size + jnp.arange(length * size, dtype=jnp.int32), patterns - 1)
-    rows = (shuffled(order, rows, patterns, layout.tuned) if job.shuffle else rows).reshape(length, size)
-    rows = jnp.pad(rows, ((0, 0), (0, places - size)), "edge")
+def _present(job: Job, noise: Noise, length: int, span: jax.Array, progress: Progress) -> Progress:
+    """Learn from `length` batches. A short one is filled up with repeats of its last pattern."""
+    first, size = jnp.int32(span) * length, job.train.size
+    rows = jnp.minimum(
+        first * job.batch_size + jnp.arange(length * job.batch_size, dtype=jnp.int32), size - 1
+    )
+    rows = shuffled(noise, rows, size) if job.shuffle and isinstance(job.train, Table) else rows
 
-    def learn(i: jax.Array, learner: Learner) -> Learner:
-        batch = job.train.batch(row(rows, i), layout)
-        if patterns % size == 0 and places == size:
-            return update(job, layout, learner, batch, size)
-        present = jnp.minimum(size, patterns - (first + i) * size).astype(job.dtype)
-        mask = (jnp.arange(places, dtype=job.dtype) < present).astype(job.dtype)
-        return update(job, layout, learner, batch._replace(mask=mask), present)
+    def learn(i: jax.Array, progress: Progress) -> Progress:
+        return update(job, progress, _batch(job, rows.reshape(length, -1)[i], first + i, noise))
 
-    return repeat(learn, 0, jnp.minimum(length, job.batches - first), learner, fused=layout.fused_updates)
+    def learn_if_any(i: jax.Array, progress: Progress) -> Progress:
+        return lax.cond(first + i < job.batches, partial(learn, i), lambda same: same, progress)
+
+    if job.train.count is not None:
+        return lax.fori_loop(0, jnp.minimum(length, job.batches - first), learn, progress)
+    # Only a loop of a fixed length has a reverse pass.
+    return lax.fori_loop(0, length, learn_if_any if job.batches % length else learn, progress)
+
+
+def first_batch(job: Job, noise: Noise) -> Batch:
+    """One in the form of all the job's batches."""
+    if job.learns_by_epoch:
+        return batches.whole(job, job.train, noise)
+    return _batch(job, jnp.arange(job.batch_size, dtype=jnp.int32), 0, noise)
+
+
+def _batch(job: Job, rows: jax.Array, number: ArrayLike, noise: Noise) -> Batch:
+    is_full = job.batch_size == 1 or (job.train.count is None and len(job.train) % job.batch_size == 0)
+    return batches.chosen(job, rows, None if is_full else job.train.size - number * job.batch_size, noise)

@@ -1,88 +1,110 @@
-"""The training loop, for one member. `train` and `sweep` both run it, and `vmap` makes blocks of it."""
+"""The training loop, for one member. `train` and `sweep` both run it, and any `vmap` of it is one kernel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_batching import custom_vmap
 
-from ncjax.backend.layout import Layout
-from ncjax.backend.loops import repeat, with_row
-from ncjax.backend.noise import Stream
-from ncjax.backend.trees import select
-from ncjax.rules.foreign import answer, probes
-from ncjax.training.checks import Reading, check
+from ncjax.data.sources import Table
+from ncjax.kernel.vmap import kernelized
+from ncjax.learner import Measure
+from ncjax.noise import Noise
+from ncjax.rules.foreign import probes
+from ncjax.training.checks import Reading, Sets, check
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
-from ncjax.training.member import Member
-from ncjax.training.run import Status
-from ncjax.training.survey import Survey, survey
+from ncjax.training.member import Member, with_own_draws
+from ncjax.training.schedule import Schedule
+from ncjax.training.update import update
+from ncjax.trees import select
 
 
 class Stretch(NamedTuple):
-    """Epochs `begin` to `end`. It ends at a check if `quorum` or less of the members are running."""
+    """The intervals from `first` to `stop` between these `epochs`.
 
-    begin: Any
-    end: Any
-    quorum: Any
-
-
-def advance(
-    job: Job, layout: Layout, member: Member, order: Stream, stretch: Stretch, capacity: int, skip: Any = 0
-) -> tuple[Member, Reading]:
-    """Check and train through a stretch. The readings start with the check at or before its beginning.
-
-    A member acts only when the loop is at its own epoch, so one that is ahead of its block waits for it.
-    Intervals between checks before number `skip` are passed over.
+    Each begins with a check, but the very first only if one `is_due`.
     """
-    job = replace(job, train=job.train.filled(layout))
-    every, first = job.check_every, stretch.begin // job.check_every
-    # Then the check's forward pass serves the update too.
-    one_pass = every == 1 and job.batches == 1 and not probes(member.state)
 
-    def learn(now: jax.Array, member: Member, known: Survey | None = None) -> Member:
-        params, state = epoch(job, layout, (member.params, member.state), order.branch(now), known)
-        trained = member._replace(params=params, state=state, epochs=member.epochs + 1)
-        return select(_is_at(now, member), trained, member)
+    epochs: Any
+    first: Any
+    stop: Any
+    is_due: Any
 
-    def interval(i: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
-        (member, history), now = carry, jnp.minimum(i * every, job.epochs)
-        judged = member._replace(params=answer(member.state, member.params))
-        training = survey(
-            job.net, judged.params, job.train.whole, layout.check_products, with_gradient=one_pass
+    @classmethod
+    def of(cls, schedule: Schedule, begin: int, end: int, capacity: int) -> "Stretch":
+        """From epoch `begin` towards `end`, as far as `capacity` readings go."""
+        first = schedule.before(begin)
+        is_due = schedule.at(np.array(first)) == begin
+        times = np.clip(schedule.at(first - (not is_due) + np.arange(capacity + 1)), begin, end)
+        stop = np.count_nonzero(times[:-1] < end) + (times[-2] == schedule.epochs)
+        return cls(times.astype(np.int32), np.int32(0), np.int32(stop), np.bool_(is_due))
+
+
+class Steps:
+    """What a loop is made of. Members share the clock: one that has ended, or is ahead of it, stays put."""
+
+    def __init__(self, job: Job, member: Member, noise: Noise) -> None:
+        self._job = job = replace(job, learner=job.learner.carrying(member.carried))
+        self._noise, self._sets = noise, (sets := Sets.of(job, noise))
+        is_fixed = isinstance(job.train, Table) and not job.learner.draws and not probes(member.state)
+        self.share_a_pass = shares = job.checks_every_epoch and job.learns_by_epoch and is_fixed
+        """Whether the check's pass through the patterns serves the update too."""
+        self._checked = jax.jit(lambda member: check(job, sets, member, with_gradient=shares))
+
+    def blank_history(self, member: Member, checks: int) -> Reading:
+        reading = jax.eval_shape(self._checked, member)[1]
+        return jax.tree.map(lambda a: jnp.zeros((checks, *a.shape), a.dtype), reading)
+
+    def check(
+        self, now: jax.Array, member: Member, history: Reading, row: jax.Array, is_due: Any = True
+    ) -> tuple[Member, Reading, Measure]:
+        checked, reading, found = self._checked(member)
+        history = jax.tree.map(
+            lambda a, new: lax.dynamic_update_index_in_dim(a, new, row, 0), history, reading
         )
-        checked, reading = check(job, layout, judged, training)
-        is_due = now >= stretch.begin  # Otherwise the stretch before this one made the check.
-        member = select(is_due & _is_at(now, member), checked._replace(params=member.params), member)
-        history = jax.tree.map(lambda rows, value: with_row(rows, i - first, value), history, reading)
-        if one_pass:
-            return learn(now, member, training), history
-        epochs = jnp.maximum(now, stretch.begin), now + jnp.minimum(every, stretch.end - now)
-        return repeat(learn, *epochs, member, fused=layout.fused_checks), history
+        return select(member.is_running & (member.epochs == now) & is_due, checked, member), history, found
 
-    def wanted(i: jax.Array, carry: tuple[Member, Reading]) -> jax.Array:
-        return _running(carry[0]) | (i * every < stretch.begin)
-
-    history = jax.tree.map(lambda a: jnp.zeros((capacity, *a.shape), a.dtype), reading_shapes(job, member))
-    stop = job.checks_before(stretch.end) + jnp.int32(stretch.end == job.epochs)
-    early_exit = dict(wanted=wanted, quorum=stretch.quorum)
-    return repeat(
-        interval, jnp.maximum(first, skip), stop, (member, history), fused=layout.fused_checks, **early_exit
-    )
+    def learn(self, now: jax.Array, member: Member, found: Measure | None = None) -> Member:
+        """One epoch."""
+        if found is None:
+            params, state = epoch(self._job, (member.last_params, member.state), self._noise.branch(now))
+        else:
+            params, state = update(self._job, (member.last_params, member.state), self._sets.train, found)
+        trained = member._replace(last_params=params, state=state, epochs=member.epochs + 1)
+        return select(member.is_running & (member.epochs == now), trained, member)
 
 
-def _running(member: Member) -> jax.Array:
-    return member.status == Status.RUNNING.value
+def advance(job: Job, member: Member, noise: Noise, stretch: Stretch) -> tuple[Member, Reading]:
+    """The member after the stretch, and a row of readings for each interval."""
+    steps, times = Steps(job, member, noise), jnp.asarray(stretch.epochs)
+
+    def interval(carry: tuple[jax.Array, Member, Reading]) -> tuple[jax.Array, Member, Reading]:
+        i, member, history = carry
+        member, history, found = steps.check(times[i], member, history, i, stretch.is_due | (i > 0))
+        if steps.share_a_pass:
+            return i + 1, steps.learn(times[i], member, found), history
+        return i + 1, lax.fori_loop(times[i], times[i + 1], steps.learn, member), history
+
+    carry = jnp.asarray(stretch.first, jnp.int32), member, steps.blank_history(member, len(times) - 1)
+    return lax.while_loop(lambda c: (c[0] < stretch.stop) & _anyone(c[1].is_running), interval, carry)[1:]
 
 
-def _is_at(now: jax.Array, member: Member) -> jax.Array:
-    return _running(member) & (member.epochs == now)
+Loop = Callable[[Job, Member, Noise, Stretch], tuple[Member, Reading]]
 
 
-def reading_shapes(job: Job, member: Member) -> Reading:
-    plain = Layout(1)
-    return jax.eval_shape(
-        lambda: check(
-            job, plain, member, survey(job.net, member.params, job.train.whole, plain.check_products)
-        )[1]
-    )
+def in_kernel(loop: Loop, job: Job, member: Member, noise: Noise, stretch: Stretch) -> tuple[Member, Reading]:
+    return with_own_draws(kernelized(loop), member, job, member, noise, stretch)
+
+
+@custom_vmap
+def _anyone(flag: jax.Array) -> jax.Array:
+    """Mapped members go round together while any is running, so that they keep one clock and one order."""
+    return flag
+
+
+_anyone.def_vmap(lambda size, mapped, flags: (_anyone(flags.any()), False))

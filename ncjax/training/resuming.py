@@ -1,61 +1,111 @@
-"""Whether a job can go on from an earlier run."""
+"""The way from a member and its readings to a `Run`, and back, for NumPy's arrays and traced ones."""
 
-from collections.abc import Iterator
+from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
 
-from ncjax.backend.jaxprs import is_traced, is_tracing
-from ncjax.backend.trees import take
-from ncjax.network.functions import error
-from ncjax.network.network import Params
-from ncjax.rules.foreign import probes
-from ncjax.training.batches import Patterns
-from ncjax.training.job import Job, Own, vary
-from ncjax.training.run import Run, Status
-from ncjax.training.sealing import state_shapes
-
-_SAMPLE = 4
+from ncjax.learner import Form
+from ncjax.stop import Trend
+from ncjax.training.checks import Reading
+from ncjax.training.job import Job
+from ncjax.training.member import Best, Member
+from ncjax.training.run import Run
+from ncjax.training.schedule import Schedule
+from ncjax.training.status import Status
+from ncjax.trees import Tree, array_module, is_traced, select, unwrap_keys, wrap_keys
 
 
-def require_resumable(job: Job, run: Run) -> None:
-    if run.check_every != job.check_every:
+def as_run(member: Member, history: Reading, schedule: Schedule, form: Form) -> Run:
+    member, history = wrap_keys((member, history))
+    return Run(
+        params=form.join(member.best.params, member.carried),
+        best_epoch=member.best.epoch,
+        best_error=member.best.error,
+        last_params=form.join(member.last_params, member.carried),
+        state=member.state,
+        epochs=member.epochs,
+        **history._asdict(),
+        status_code=member.status,
+        check_every=schedule.every,
+        max_epochs=schedule.epochs,
+    )
+
+
+def as_member(run: Run, fresh: Member, schedule: Schedule, form: Form) -> tuple[Member, Reading]:
+    """The member, with `fresh`'s trends and with keys unwrapped, and its histories so far.
+
+    All goes by leaves, since what comes from a file may have lost its types.
+    """
+    xp = array_module(run.train_error)
+    (last, carried), (best, _) = (form.parts(jax.tree.leaves(p)) for p in (run.last_params, run.params))
+    if _own_states(run.state) != _own_states(fresh.state) or _shapes(run.state) != _shapes(fresh.state):
+        raise ValueError("The run to resume was made by another rule. To change rule, pass params= instead.")
+    is_past = xp.arange(run.train_error.shape[-1]) < xp.expand_dims(schedule.before(run.epochs), -1)
+    errors = run.train_error[..., 0], xp.where(is_past, run.train_error, np.inf).min(-1)
+    best = Best(best, run.best_epoch, run.best_error)
+    member = Member(last, carried, run.state, run.epochs, run.status_code, best, *errors, fresh.trends)
+    likes, structure = jax.tree.flatten(unwrap_keys(fresh))
+    pairs = zip(jax.tree.leaves(unwrap_keys(member)), likes, strict=True)
+    member = jax.tree.unflatten(structure, [a.astype(like.dtype) for a, like in pairs])
+    return member, unwrap_keys(Reading(run.train_error, run.validation_error, run.records))
+
+
+def _own_states(state: Tree) -> set[type]:
+    def is_own(node: Tree) -> bool:
+        return type(node).__module__.startswith("ncjax.rules")
+
+    return {type(node) for node in jax.tree.leaves(state, is_leaf=is_own) if is_own(node)}
+
+
+def _shapes(tree: Tree, leading: int = 0) -> list[tuple[int, ...]]:
+    return [a.shape[leading:] for a in jax.tree.leaves(unwrap_keys(tree))]
+
+
+def revived(member: Member) -> Member:
+    """All but the diverged go on, since the criteria are tested afresh."""
+    xp, has_diverged = array_module(member.status), member.status == Status.DIVERGED.value
+    return member._replace(status=xp.where(has_diverged, member.status, np.int32(Status.RUNNING)))
+
+
+def replayed(trend: Trend, strip: Any, train_error: jax.Array, watched: jax.Array, count: Any) -> Trend:
+    """What a criterion would remember had it seen the first `count` of these errors."""
+
+    def observe(i: jax.Array, trend: Trend) -> Trend:
+        return select(i < count, trend.after(strip, train_error[i], watched[i]), trend)
+
+    return lax.fori_loop(0, len(watched), observe, trend)
+
+
+def like_history(old: Reading, new: Reading, leading: int) -> Reading:
+    """The histories of a run to resume, in the structure of this job's."""
+    if _shapes(old, leading) != _shapes(new, leading):
+        raise ValueError("record returns other shapes than it did in the run to resume: pass the same.")
+    return jax.tree.unflatten(jax.tree.structure(new), jax.tree.leaves(old))
+
+
+def where_checks(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    """`where`, with a condition that has only the leading axes of the values: any members, and the checks."""
+    xp = array_module((condition, chosen, otherwise))
+    return xp.where(xp.expand_dims(condition, tuple(range(condition.ndim, chosen.ndim))), chosen, otherwise)
+
+
+def held(rows: Any, last: Any) -> Any:
+    """A history in which the reading at the `last` check repeats from there on."""
+    xp = array_module((rows, last))
+    final = xp.take_along_axis(rows, xp.expand_dims(last, tuple(range(last.ndim, rows.ndim))), last.ndim)
+    checks = xp.expand_dims(xp.arange(rows.shape[last.ndim], dtype=last.dtype), tuple(range(last.ndim)))
+    return where_checks(checks <= last[..., None], rows, final)
+
+
+def require_resumable(job: Job, schedule: Schedule, run: Run) -> None:
+    then = schedule._replace(epochs=run.max_epochs)
+    if not np.array_equal(run.check_epochs, then.at(np.arange(then.checks))):
         raise ValueError(f"The run to resume was made with check_every={run.check_every}: pass the same.")
     if (run.validation_error is None) != (job.validation is None):
         raise ValueError("Pass validation= if the run to resume had it, and not otherwise; or use params=.")
-    if (run.records is None) != (job.record is None):
+    if (run.records is None) != (getattr(job.record, "results", None) is None):
         raise ValueError("Pass record= if the run to resume had it, and not otherwise; or use params=.")
-    if not is_traced(run.epochs) and (done := np.max(run.epochs)) > job.epochs:
+    if not is_traced(run.epochs) and (done := np.max(run.epochs)) > schedule.epochs:
         raise ValueError(f"epochs counts the whole run, and {done} are done already: ask for at least that.")
-
-
-def require_same_errors(job: Job, run: Run) -> None:
-    """On other data, the errors in one member's `run` would not compare with those to come."""
-    if is_tracing():
-        return
-    for name, patterns, params, was in _readings(job, run):
-        now = error(job.net, params, (patterns.x, patterns.d)) / patterns.size
-        if not np.isclose(now, was, rtol=0.02, atol=1e-6 * run.train_error[0]):
-            raise ValueError(
-                f"The run to resume had the {name} error {was:.4g}, but now gives {now:.4g}. "
-                "Pass the same key, network, data and folds; or start anew from its weights, with params=."
-            )
-
-
-def require_same_errors_of_members(job: Job, own: Own, runs: Run) -> None:
-    """They share their data, so a few speak for all. The best has the most to lose from other data."""
-    ranked = np.argsort(runs.best_error)[: np.isfinite(runs.best_error).sum()]
-    for row in ranked[:: len(ranked) // _SAMPLE + 1]:
-        require_same_errors(vary(job, take(own, row)), take(runs, row))
-
-
-def _readings(job: Job, run: Run) -> Iterator[tuple[str, Patterns, Params, float]]:
-    """The errors in `run` whose weights it still has. One that was interrupted has only its best."""
-    if not np.isfinite(run.best_error):
-        return
-    sets = [("training", job.train, run.train_error), ("validation", job.validation, run.validation_error)]
-    held = [(name, patterns, history) for name, patterns, history in sets if patterns is not None]
-    if run.status not in (Status.DIVERGED, Status.RUNNING) and not probes(state_shapes(job, Own())):
-        yield from ((name, patterns, run.last_params, history[-1]) for name, patterns, history in held)
-    if job.validation is not None and run.best_epoch % job.check_every == 0:
-        yield "training", job.train, run.params, run.train_error[run.best_epoch // job.check_every]
-    yield *held[-1][:2], run.params, run.best_error

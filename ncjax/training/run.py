@@ -1,17 +1,17 @@
 """What training returns."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from ncjax.backend.jaxprs import is_traced
 from ncjax.data.dataset import Schema
 from ncjax.network.model import Model
-from ncjax.network.network import Network
 from ncjax.storage import stored
+from ncjax.training.schedule import Schedule
 from ncjax.training.status import Status, Statuses, tally
+from ncjax.trees import Tree, is_traced, map_nodes
 
 _TOO_LARGE = (
     "its steps were likely too large: lower the rate or the temperature, or use nc.standardize. A batch's "
@@ -20,7 +20,6 @@ _TOO_LARGE = (
 
 
 @stored
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Run:
     """The result of training. From a sweep or `vmap`, every array has a leading axis of members.
@@ -37,9 +36,9 @@ class Run:
         validation_error: Likewise, or `None` without a validation set.
         records: What `record` returned at each check, stacked.
         status_code: `status` as an array.
-        check_every: The epochs between checks.
+        check_every: The epochs between checks, or those of the checks.
         max_epochs: The epochs that were asked for.
-        net: The network that was trained.
+        net: The network or learner that was trained.
         schema: The training set's columns, classes and scaling. It and `net` are `None` in a checkpoint, in
             the runs of networks of several shapes, and in a `Run` that was saved in format version 1.
     """
@@ -54,9 +53,9 @@ class Run:
     validation_error: Any
     records: Any
     status_code: Any
-    check_every: int = field(metadata={"static": True})
-    max_epochs: int = field(metadata={"static": True})
-    net: Network | None = None
+    check_every: int | tuple[int, ...]
+    max_epochs: int
+    net: Any = None
     schema: Schema | None = None
 
     def model(self) -> Model:
@@ -66,14 +65,14 @@ class Run:
                 "model() needs one finished run, outside jit and vmap. Of many, use result.model(i), or "
                 "jax.tree.map(lambda a: a[i], runs).model()."
             )
-        if self.net is None or self.schema is None:
+        if self.net is None:
             raise ValueError(
                 "This run does not know its network and data, as it comes from a checkpoint, an old file or "
                 "networks of several shapes: use result.model(i), or nc.Model(net, run.params, train)."
             )
         if self.status is Status.DIVERGED:
             raise ValueError("A diverged run makes no model: lower the rate, or use nc.standardize.")
-        return Model(replace(self.net), self.params, self.schema)  # Made anew, its slope is a plain float.
+        return Model(jax.tree.map(float, self.net), self.params, self.schema)
 
     @property
     def status(self) -> Any:
@@ -85,7 +84,7 @@ class Run:
     @property
     def check_epochs(self) -> np.ndarray:
         """The epoch of each check in the histories."""
-        return np.minimum(np.arange(self.train_error.shape[-1]) * self.check_every, self.max_epochs)
+        return Schedule(self.check_every, self.max_epochs).at(np.arange(self.train_error.shape[-1]))
 
     @property
     def acceptance_rate(self) -> Any:
@@ -112,7 +111,35 @@ class Run:
         )
 
 
-def described(run: Run, net: Network, schema: Schema) -> Run:
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Hidden:
+    """A function or a string among a learner's parameters, which JAX would not take for a leaf."""
+
+    leaf: Any
+
+
+_STATIC, _PARAMS = ("check_every", "max_epochs"), ("params", "last_params")
+_DYNAMIC = [field.name for field in fields(Run) if field.name not in _STATIC]
+
+
+def _flatten(run: Run) -> tuple[list[Tree], tuple[Any, ...]]:
+    def hidden(params: Tree) -> Tree:
+        return jax.tree.map(lambda a: _Hidden(a) if callable(a) or isinstance(a, str) else a, params)
+
+    children = [hidden(getattr(run, name)) if name in _PARAMS else getattr(run, name) for name in _DYNAMIC]
+    return list(zip(map(jax.tree_util.GetAttrKey, _DYNAMIC), children)), (run.check_every, run.max_epochs)
+
+
+def _unflatten(static: tuple[Any, ...], children: Any) -> Run:
+    given = dict(zip((*_STATIC, *_DYNAMIC), (*static, *children)))
+    return Run(**given | {name: map_nodes(lambda node: node.leaf, given[name], _Hidden) for name in _PARAMS})
+
+
+jax.tree_util.register_pytree_with_keys(Run, _flatten, _unflatten)
+
+
+def described(run: Run, net: Any, schema: Schema | None) -> Run:
     """The run with what `model` needs. Like its other leaves, the slope is an array that can be indexed."""
     return replace(run, net=jax.tree.map(lambda a: a if is_traced(a) else np.float64(a), net), schema=schema)
 

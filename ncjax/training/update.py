@@ -1,72 +1,79 @@
-"""One update: where a network meets a rule."""
+"""One update: where a learner meets a rule."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from ncjax.backend.jaxprs import reads_argument
-from ncjax.backend.layout import Layout
-from ncjax.backend.trees import cast_like, unwrap_keys, wrap_keys
-from ncjax.backend.xla import LANES, SHORTEST_LOOP
-from ncjax.network import incremental
-from ncjax.network.activations import SOFTMAX, STEP
-from ncjax.network.network import Params, index_ranges
-from ncjax.network.passes import Batch
-from ncjax.rules.objective import Evaluator, Objective, Trial
-from ncjax.training.batches import widened
+from ncjax.learner import Batch, Measure, Trainee
+from ncjax.noise import Noise
+from ncjax.rules.objective import Evaluator, Objective
+from ncjax.training.batches import in_pieces, whole
 from ncjax.training.job import Job
-from ncjax.training.survey import Survey, survey
+from ncjax.trees import STATIC, Tree, cast_like
 
-Learner = tuple[Params, Any]
+Progress = tuple[Tree, Tree]
 """The weights, and the rule's state."""
 
 
-def update(
-    job: Job, layout: Layout, learner: Learner, batch: Batch, size: Any, known: Survey | None = None
-) -> Learner:
-    """Learn from a batch of `size` patterns, which a check may have surveyed already."""
-    params, state = learner
-    objective = _objective(job, layout, batch, size)
-    found = known or survey(job.net, params, batch, layout.update_products, with_gradient=True)
-    value, grads = jax.tree.map(lambda a: objective.scale * a, (found.error, found.gradient))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BatchError(Objective):
+    """E on one batch, as a function of the weights: a rule's `value_fn`."""
 
-    def apply(grads: Params) -> Learner:
-        changes, new = job.rule.update(
-            grads, wrap_keys(state), params, value=value, grad=grads, value_fn=objective
-        )
-        return optax.apply_updates(params, changes), cast_like(unwrap_keys(new), state)
+    learner: Trainee
+    batch: Batch
+    share: Any
+    scale: Any
+    piece: int = field(metadata=STATIC)
 
-    if STEP in job.net.units and reads_argument(apply, grads):
+    @classmethod
+    def of(cls, job: Job, batch: Batch) -> "BatchError":
+        share = jnp.minimum(job.batch_size / jnp.asarray(job.train.size, job.dtype), 1)
+        scale = jnp.asarray(1 / _size(job, batch), job.dtype) if job.reduction == "mean" else None
+        return cls(job.learner, batch, share, scale, job.piece)
+
+    def measure(self, params: Tree, with_gradient: bool = False) -> Measure:
+        return in_pieces(lambda b: self.learner.measure(params, b, with_gradient), self.batch, self.piece)
+
+    def unscaled(self, params: Tree) -> jax.Array:
+        return self.measure(params).error
+
+    @property
+    def saturating(self) -> Any:  # type: ignore[override]
+        return self.learner.saturating
+
+    def evaluator(self, params: Tree) -> Evaluator:
+        return (self.learner.evaluator(self.batch) or super().evaluator)(params)
+
+
+def _size(job: Job, batch: Batch) -> Any:
+    """What a mean divides by. A batch's own total would cancel the weight of a lone pattern."""
+    if job.train.weights is None:
+        return batch.total_weight
+    everything = whole(job, job.train, Noise.of(job.key))
+    return batch.evenly.total_weight * everything.total_weight / everything.evenly.total_weight
+
+
+def update(job: Job, progress: Progress, batch: Batch, known: Measure | None = None) -> Progress:
+    """Learn from a batch, which a check may have measured already. What the rule ignores is not computed."""
+    (params, state), value_fn = progress, BatchError.of(job, batch)
+    found = known or value_fn.measure(params, with_gradient=True)
+    value, grads = value_fn.scaled((found.error, found.gradient))
+
+    def apply(grads: Tree) -> Progress:
+        changes, new = job.rule.update(grads, state, params, value=value, grad=grads, value_fn=value_fn)
+        return optax.apply_updates(params, changes), cast_like(new, state)
+
+    if not job.learner.has_gradient and _reads_argument(apply, grads):
         raise ValueError("step units have no gradient for this rule to follow: train them with nc.anneal().")
     return apply(grads)
 
 
-def _objective(job: Job, layout: Layout, batch: Batch, size: Any) -> Objective:
-    net, products = job.net, layout.update_products
-    scale = 1 / size if job.reduction == "mean" else 1
-
-    def error(params: Params) -> jax.Array:
-        return scale * survey(net, params, batch, products).error
-
-    def evaluator(params: Params) -> Evaluator:
-        wide = widened(batch, SHORTEST_LOOP) if batch.x.shape[1] >= LANES else batch
-
-        def attempt(layer: int, *args: Any) -> Trial:
-            weight, energy, settle = incremental.attempt(net, wide, layer, *args)
-            return Trial(weight, scale * energy, settle)
-
-        attempts = {indices: partial(attempt, layer) for layer, indices in enumerate(index_ranges(net))}
-        return Evaluator(
-            incremental.start(net, params, wide, products), attempts, lambda cache: cache.weights
-        )
-
-    return Objective(
-        error,
-        share=job.batch_size / job.train.size,
-        scale=scale,
-        saturating=[r for r, f in zip(index_ranges(net), net.units) if f.saturates and f is not SOFTMAX],
-        incremental=evaluator if layout.incremental else None,
-        fused=layout.incremental or layout.fused_updates,
-    )
+def _reads_argument(function: Callable[[Tree], Tree], argument: Tree) -> bool:
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    return any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][-len(jax.tree.leaves(argument)) :])

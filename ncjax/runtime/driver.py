@@ -8,22 +8,29 @@ from typing import Protocol
 from tqdm import tqdm
 
 from ncjax.runtime import devices
-from ncjax.training.cohort import Cohort
-from ncjax.training.workers import Workers
+from ncjax.runtime.cohort import Cohort
+from ncjax.runtime.workers import Workers
+from ncjax.training.run import Run
 
 
 class Saver(Protocol):
-    def restore(self) -> None: ...
+    def take_saved(self) -> Sequence[Run] | None: ...
     def save_if_due(self) -> None: ...
     def save(self) -> bool: ...
 
 
-def drive(cohorts: Sequence[Cohort], progress: bool | None, saver: Saver | None = None) -> None:
+def drive(
+    cohorts: Sequence[Cohort],
+    previous: Sequence[Run | None],
+    progress: bool | None,
+    saver: Saver | None = None,
+) -> None:
     """Train every member to its end, in passes. Between passes, the survivors close ranks."""
     with closing(Workers(cohorts[0].devices)) as workers:
         workers.run((None, task) for cohort in cohorts for task in cohort.opening_tasks())
-        if saver:
-            saver.restore()
+        saved = saver.take_saved() if saver else None
+        for i, cohort in enumerate(cohorts):
+            cohort.resume(previous[i], saved[i] if saved else None)
         try:
             _passes(cohorts, workers, progress, saver)
             if saver:
@@ -39,7 +46,7 @@ def _must_return(cohorts: Sequence[Cohort], saver: Saver) -> bool:
     with suppress(KeyboardInterrupt):
         if saver.save():
             return False
-    return not any(cohort.ledger.is_running().any() for cohort in cohorts)
+    return not any(cohort.ledger.members.is_running.any() for cohort in cohorts)
 
 
 def _passes(cohorts: Sequence[Cohort], workers: Workers, progress: bool | None, saver: Saver | None) -> None:
@@ -51,10 +58,8 @@ def _passes(cohorts: Sequence[Cohort], workers: Workers, progress: bool | None, 
             if saver:
                 saver.save_if_due()
 
-        while waiting := [cohort for cohort in cohorts if cohort.ledger.queue.size]:
-            workers.run((task for cohort in waiting for task in cohort.pass_tasks()), tick)
-            for cohort in waiting:
-                cohort.ledger.regroup()
+        while tasks := [task for cohort in cohorts for task in cohort.tasks()]:
+            workers.run(tasks, tick)
 
 
 def require_room(result_bytes: int) -> None:

@@ -1,0 +1,75 @@
+"""A network as a learner, whose gradient is the explicit backpropagation."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ncjax.learner import Batch, Measure, Patterns, Trainee
+from ncjax.network import coding, incremental, passes
+from ncjax.network.activations import SOFTMAX, STEP
+from ncjax.network.network import Network, Params, index_ranges
+from ncjax.trees import STATIC
+
+_WORTH_A_CACHE = 1000
+"""Up to this many weights × patterns, a whole forward pass takes no longer than keeping its sums."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NetworkTrainee(Trainee):
+    """A network in pieces, so that the numbers in a user's own units and loss are leaves like the slope."""
+
+    slope: Any
+    functions: dict[str, dict[str, Callable[..., jax.Array]]]
+    """The `function` and `derivative` of whichever of activation, output and loss are the user's."""
+    shape: Network = field(metadata=STATIC)
+    dtype: Any = field(metadata=STATIC)
+    has_labels: bool = field(metadata=STATIC)
+    draws = False
+
+    @property
+    def net(self) -> Network:  # type: ignore[override]
+        own = {name: replace(getattr(self.shape, name), **pair) for name, pair in self.functions.items()}
+        return Network.restored(**vars(self.shape) | own | {"slope": self.slope})
+
+    @property
+    def has_gradient(self) -> bool:  # type: ignore[override]
+        return STEP not in self.shape.units
+
+    @property
+    def saturating(self) -> tuple[range, ...]:  # type: ignore[override]
+        layers = zip(index_ranges(self.shape), self.shape.units)
+        return tuple(indices for indices, f in layers if f.saturates and f is not SOFTMAX)
+
+    def coded(self, patterns: Patterns) -> Patterns:
+        x, d = patterns
+        d = coding.targets(self.shape, d) if self.has_labels else d.reshape(len(d), -1)
+        return x.astype(self.dtype), d.astype(self.dtype)
+
+    def measure(self, params: Params, batch: Batch, with_gradient: bool, checking: bool = False) -> Measure:
+        net, (x, d) = self.net, batch.patterns
+        s, y = passes.forward(net, params, x)
+        gradient = passes.backprop(net, params, s, y, batch) if with_gradient else None
+        found = Measure(passes.errors(net, s[-1], batch).sum(), gradient)
+        if not checking:
+            return found
+        saturation = batch.evenly.weighted(net.units[-1].side(y[-1])).sum(0)
+        return found._replace(
+            largest_miss=batch.evenly.weighted(jnp.abs(d - y[-1])).max(), saturation=saturation
+        )
+
+    def evaluator(self, batch: Batch) -> Callable[..., Any] | None:
+        is_tiny = self.shape.weight_count * batch.length <= _WORTH_A_CACHE
+        return None if is_tiny else partial(incremental.evaluator, self.net, batch)
+
+    def is_stuck(self, found: Measure, whole: Batch) -> Any:
+        output, d = self.shape.units[-1], whole.patterns[1]
+        if found.saturation is None or not any(map(math.isfinite, output.bounds)):
+            return False
+        is_unanimous = jnp.abs(found.saturation).min() >= whole.evenly.total_weight
+        return is_unanimous & (jnp.ptp(d, 0).max() > output.margin)

@@ -1,0 +1,113 @@
+"""A cohort's two programs, which begin members and advance them, and the numbers that each call takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ncjax.kernel.vmap import kernelized
+from ncjax.noise import Noise
+from ncjax.runtime import devices as machine
+from ncjax.runtime import plan
+from ncjax.runtime.frozen import freeze
+from ncjax.runtime.jobs import Shapes
+from ncjax.runtime.programs import Program, program
+from ncjax.runtime.varied import Varied, first_of
+from ncjax.training.checks import Reading
+from ncjax.training.job import Job
+from ncjax.training.loop import Stretch, advance, in_kernel
+from ncjax.training.member import Member, start, with_own_draws
+from ncjax.training.schedule import Schedule
+from ncjax.trees import T, nbytes, take, unwrap_keys, wrap_keys
+
+
+class Calls:
+    """`places` are the `(rows, width)` members of one call, as `dealt` gives them."""
+
+    def __init__(
+        self, job: Job, size: int, found: Shapes, devices: list[Any], earlier: plan.Plan | None
+    ) -> None:
+        self._frozen, numbers = freeze(unwrap_keys(job))
+        seeds = np.zeros(size) if job.seed is None else job.seed.table[job.seed.rows]
+        self._family, self._home = plan.families(numbers, seeds), devices[0]
+        self.plan = _plan(job, found, numbers, self._family, devices, earlier)
+        self._numbers = [Varied.of(a, size) if kind else a for a, kind in zip(numbers, self.plan.kinds)]
+        shared = [None if isinstance(a, Varied) else a for a in self._numbers]
+        self._shared = {device: jax.device_put(shared, device) for device in devices}
+
+        self._grid = np.zeros((self.plan.rows, self.plan.width), np.int8)
+        self._beginner = self._program(_begin, self._home, self._grid)
+        member, noise = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._beginner.results)
+        arguments = member, take(noise, np.s_[:, 0]), Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
+        self.advancers = {device: self._program(_advance, device, *arguments) for device in devices}
+        self.shapes = _of_one(member, 2), _of_one(noise, 2), _of_one(self.advancers[self._home].results[1], 3)
+        """Those of one member, its noise and one of its readings."""
+
+    def dealt(self, members: np.ndarray) -> np.ndarray:
+        return plan.calls(self.plan, members, self._family) if members.size else members
+
+    def begin(self, places: np.ndarray) -> tuple[Member, Noise]:
+        return self._beginner(self.numbers(places, self._home), self._grid)
+
+    def numbers(self, places: np.ndarray, device: Any) -> list[Any]:
+        """The job's, for the members in these places."""
+        members = plan.occupants(places)
+        return [
+            a.table[a.rows[members if kind == plan.OWN else members[:, 0]]] if kind else shared
+            for a, shared, kind in zip(self._numbers, self._shared[device], self.plan.kinds)
+        ]
+
+    def _program(self, function: Callable[..., Any], device: Any, *args: Any) -> Program:
+        return program(
+            function, self._frozen, self.plan.kinds, (self.numbers(self._grid, device), *args), device
+        )
+
+
+def _plan(
+    job: Job,
+    found: Shapes,
+    numbers: list[Any],
+    family: np.ndarray,
+    devices: list[Any],
+    earlier: plan.Plan | None,
+) -> plan.Plan:
+    cores = machine.threads(devices[0], len(devices)) if devices[0].platform == "cpu" else 0
+    weights, patterns = found.weights + 100.0, len(first_of(job.train))
+    reading = 8 + nbytes(unwrap_keys(getattr(job.record, "results", None)))
+    own = 8 * nbytes(found.params) + sum(a.table[0].nbytes for a in numbers if isinstance(a, Varied))
+    activities = 0 if cores else int(4 * weights * job.piece)  # A kernel holds those of one vector only.
+    room = machine.working_memory(devices[0]) // (own + 2 * reading + activities)
+    fresh = plan.plan(
+        numbers, family, weights * patterns, min(room, -(-len(family) // len(devices))), reading, cores
+    )
+    if earlier is None or len(earlier.kinds) != len(numbers) or any(np.less(earlier.kinds, fresh.kinds)):
+        return fresh
+    leaves_vectors_empty = len(family) < 8 and weights * patterns * int(job.epochs) > 1e9
+    return fresh if leaves_vectors_empty else earlier
+
+
+def _of_one(tree: T, leading: int) -> T:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[leading:], a.dtype), tree)
+
+
+def _over_members(function: Callable[..., T], kinds: tuple[int, ...], *others: int) -> Callable[..., T]:
+    for least in (plan.OWN, plan.BY_ROW):
+        axes = [0 if kind >= least else None for kind in (*kinds, *others)]
+        function = jax.vmap(function, (axes[: len(kinds)], *axes[len(kinds) :]))
+    return function
+
+
+def _begin(thaw: Callable[[Any], Job], kinds: tuple[int, ...], *args: Any) -> tuple[Member, Noise]:
+    def one(numbers: list[Any], _: jax.Array) -> tuple[Member, Noise]:
+        job = wrap_keys(thaw(numbers))
+        return unwrap_keys(with_own_draws(kernelized(start), job, job))
+
+    return _over_members(one, kinds, plan.OWN)(*args)
+
+
+def _advance(thaw: Callable[[Any], Job], kinds: tuple[int, ...], *args: Any) -> tuple[Member, Reading]:
+    def one(numbers: list[Any], member: Member, noise: Noise, stretch: Stretch) -> tuple[Member, Reading]:
+        return unwrap_keys(in_kernel(advance, wrap_keys(thaw(numbers)), wrap_keys(member), noise, stretch))
+
+    return _over_members(one, kinds, plan.OWN, plan.BY_ROW, plan.SHARED)(*args)

@@ -1,0 +1,126 @@
+"""Members that share a compiled program, and the tasks that take them through training."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+
+from ncjax.noise import Noise
+from ncjax.rules.foreign import probes
+from ncjax.runtime.calls import Calls
+from ncjax.runtime.jobs import Shapes
+from ncjax.runtime.ledger import Ledger
+from ncjax.runtime.plan import Plan, occupants
+from ncjax.runtime.workers import Task
+from ncjax.training.job import Job
+from ncjax.training.loop import Stretch
+from ncjax.training.member import Member
+from ncjax.training.resuming import require_resumable, revived
+from ncjax.training.run import Run
+from ncjax.training.schedule import Schedule
+from ncjax.training.status import Status
+from ncjax.trees import Tree, nbytes, take
+
+_STRETCH_SECONDS, _QUORUM = 0.1, 0.75
+"""A call takes about so long. Once only this share of its members are running, they are dealt anew."""
+
+
+class Cohort:
+    """The `job` has a `Varied` wherever its members differ. An `earlier` plan is kept if it can serve."""
+
+    def __init__(
+        self, job: Job, size: int, found: Shapes, schedule: Schedule, devices: list[Any], earlier: Plan | None
+    ) -> None:
+        self.job, self.size, self.devices, self.schedule, self._form = (
+            job,
+            size,
+            devices,
+            schedule,
+            found.form,
+        )
+        self.calls = Calls(job, size, found, devices, earlier)
+        member, _, reading = self.calls.shapes
+        self.result_bytes = size * (nbytes(member) + schedule.checks * nbytes(reading))
+
+    def opening_tasks(self) -> Iterator[Task]:
+        """Fill a new ledger with every member's beginning."""
+        self.ledger = Ledger(self.size, self.schedule, self._form, self.calls.shapes)
+        for places in self.calls.dealt(np.arange(self.size)):
+            yield partial(self._begin, places)
+
+    def _begin(self, places: np.ndarray, _: Event) -> None:
+        self.ledger.enter(places, *self.calls.begin(places))
+
+    def tasks(self) -> Iterator[tuple[Any, Task]]:
+        """Deal out the members that are running, those at similar epochs together."""
+        running = np.flatnonzero(self.ledger.members.is_running)
+        running = running[np.argsort(self.ledger.members.epochs[running], kind="stable")]
+        for i, places in enumerate(self.calls.dealt(running)):
+            device = self.devices[i % len(self.devices)]
+            yield device, partial(self._train, device, places)
+
+    def _train(self, device: Any, places: np.ndarray, cancel: Event) -> None:
+        """Stretches end when the clock says, which changes no result: the program carries on where it was."""
+        advance, numbers = self.calls.advancers[device], self.calls.numbers(places, device)
+        members, noise = self._state(self.ledger.members, places)
+        running, pace = members.is_running, advance.pace
+        enough = _QUORUM * running.sum() * (self.size > 1)
+        while running.sum() > enough and not cancel.is_set():
+            begin, started = int(np.asarray(members.epochs)[running].min()), time.perf_counter()
+            end = min(self.schedule.epochs, begin + max(1, int(pace * _STRETCH_SECONDS)))
+            stretch = Stretch.of(self.schedule, begin, end, self.calls.plan.capacity)
+            members, history = advance(numbers, members, noise, stretch)
+            paces = np.clip(np.asarray(members.epochs) - begin, 0, None) / (time.perf_counter() - started)
+            # The next call may have no spare places, so what it is told counts them as having stood still.
+            advance.pace, pace = max(np.mean(paces * running), advance.pace / 2), paces.max()
+            self.ledger.commit(places, members, history, stretch)
+            running = np.asarray(members.status) == Status.RUNNING.value
+
+    def _state(self, members: Member, places: np.ndarray) -> tuple[Member, Noise]:
+        """A spare place holds a member that has ended, and so costs a kernel nothing."""
+        members, noise = take(members, occupants(places)), take(self.ledger.noise, occupants(places)[:, 0])
+        return members._replace(status=np.where(places >= 0, members.status, np.int32(Status.STOPPED))), noise
+
+    def resume(self, previous: Run | None, saved: Run | None) -> None:
+        """Go on from a `saved` checkpoint, or else from a `previous` run."""
+        if (run := saved or previous) is not None:
+            require_resumable(self.job, self.schedule, run)
+            self.ledger.restore(run, self.job, self.ledger.members)
+        if previous is not None and saved is None:
+            self._require_same_errors(previous)
+            self.ledger.members = revived(self.ledger.members)
+
+    def _require_same_errors(self, run: Run) -> None:
+        """On other data, they would not compare with those to come. An interrupted run has only its best."""
+        members, size = self.ledger.members, np.abs(run.train_error[:, 0])
+        has_ended = ~members.is_running & (members.status != Status.DIVERGED.value)
+        self._compare(members, has_ended, take((run.train_error, run.validation_error), np.s_[:, -1]), size)
+        if not probes(members.state):
+            check = np.minimum(self.schedule.before(run.best_epoch), run.train_error.shape[1] - 1)
+            was = run.train_error[np.arange(self.size), check]
+            was = np.where(run.check_epochs[check] == run.best_epoch, was, np.nan)
+            errors = (run.best_error, None) if run.validation_error is None else (was, run.best_error)
+            at_best = members._replace(last_params=members.best.params)
+            self._compare(at_best, np.isfinite(run.best_error), errors, size)
+
+    def _compare(self, members: Member, chosen: np.ndarray, errors: Tree, size: np.ndarray) -> None:
+        """Check the chosen members as if they were new, and refuse if they do not give these errors."""
+        members = revived(members._replace(status=0 * members.status, epochs=0 * members.epochs))
+        stretch, device = Stretch.of(Schedule(1, 0), 0, 0, self.calls.plan.capacity), self.devices[0]
+        for places in self.calls.dealt(np.flatnonzero(chosen)):
+            numbers, rows = self.calls.numbers(places, device), places[places >= 0]
+            _, history = self.calls.advancers[device](numbers, *self._state(members, places), stretch)
+            for name, was, now in zip(("training", "validation"), take(errors, rows), history):
+                if was is not None:
+                    _require_close(name, was, np.asarray(now)[places >= 0, 0], size[rows])
+
+
+def _require_close(name: str, was: np.ndarray, now: np.ndarray, size: np.ndarray) -> None:
+    if (odd := abs(now - was) > 0.002 * abs(was) + 1e-5 * size).any():
+        raise ValueError(
+            f"The run to resume had the {name} error {was[odd][0]:.4g}, but now gives {now[odd][0]:.4g}. "
+            "Pass the same key, network, data and folds; or start anew from its weights, with params=."
+        )

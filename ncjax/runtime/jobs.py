@@ -1,0 +1,231 @@
+"""From the model, rule and options that a user passes to a `Job`."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from ncjax.arguments import number, one_of, whole_number
+from ncjax.data.sources import narrowed
+from ncjax.kernel.vmap import options as kernel_options
+from ncjax.learner import Form, Learner, Trainee
+from ncjax.network.network import Layer, Network, as_params, init
+from ncjax.rules.rule import Rule
+from ncjax.runtime import devices, sealing
+from ncjax.runtime.lifting import Lifted
+from ncjax.runtime.sets import Sources, pattern_of
+from ncjax.stop import as_criteria
+from ncjax.training.job import Init, Job
+from ncjax.training.schedule import Schedule
+from ncjax.trees import Tree, is_array, is_finite, is_traced, shapes
+
+_MOST = 10**8
+_PIECE, _CACHED_PIECE, _SMALL = 2048, 32, 20_000
+"""The most patterns that pass through a model at once; and in a kernel, for up to so many weights, so few
+that their activities stay in the cache."""
+
+
+class Options(NamedTuple):
+    """Those of `train` that hold for every member, checked."""
+
+    schedule: Schedule
+    criteria: Any
+    record: Any
+    shuffle: bool
+    reduction: str
+    horizon: int | None = None
+    """The epochs of the whole run, if this is only a part of it."""
+
+    @classmethod
+    def of(
+        cls, epochs: Any, check_every: Any, stop: Any, record: Any, shuffle: Any, reduction: Any
+    ) -> "Options":
+        if record is not None and not callable(record):
+            raise TypeError(
+                f"record must be a function of a Check, such as lambda c: c.params, not {record!r}."
+            )
+        if not isinstance(shuffle, bool | np.bool_):
+            raise TypeError(f"shuffle must be True or False, not {shuffle!r}.")
+        reduction = one_of("reduction", reduction, ("sum", "mean"))
+        return cls(Schedule.of(check_every, epochs), as_criteria(stop), record, bool(shuffle), reduction)
+
+
+def require_model(net: Any) -> Network | Learner:
+    if not isinstance(net, Network | Learner):
+        raise TypeError(
+            f"net must be an nc.Network, such as nc.Network((4, 8, 3)), or an nc.Learner, not {net!r}."
+        )
+    return net
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Those of a model's parameters: the form, and the trained and the carried arrays."""
+
+    form: Form
+    params: tuple[Tree, list[Any]]
+
+    @classmethod
+    def of(cls, params: Tree) -> "Shapes":
+        form, trained, carried = Form.split(params)
+        return cls(form, shapes((trained, carried)))
+
+    @property
+    def dtype(self) -> Any:
+        """That of the errors."""
+        return np.result_type("f", *(a.dtype for a in jax.tree.leaves(self.params[0]) if a.dtype.kind == "f"))
+
+    @property
+    def weights(self) -> int:
+        return sum(a.size for a in jax.tree.leaves(self.params[0]))
+
+
+class Sealed(NamedTuple):
+    """A model for training."""
+
+    init: Init
+    learner: Trainee
+    shapes: Shapes
+
+
+class Start(NamedTuple):
+    """`params` replace the random start. Those of a run that is `resumed` do so if their types differ."""
+
+    init_scale: Any
+    params: Tree
+    resumed: Tree
+
+
+def sealed_model(
+    key: jax.Array, net: Network | Learner, start: Start, sets: Sources, has_labels: bool
+) -> Sealed:
+    if isinstance(net, Network):
+        _require_small(net, max(len(source) for source in sets if source is not None))
+    begin, found = _sealed_start(key, net, start)
+    if not 0 < found.weights <= _MOST:
+        raise ValueError(
+            f"The parameters have {found.weights:,} floating-point numbers: give 1 to {_MOST:,}."
+        )
+    if isinstance(net, Network):
+        return Sealed(begin, sealing.sealed_network(net, found.dtype, has_labels), found)
+    pattern, held_out = pattern_of(sets[0]), pattern_of(sets[1] or sets[0])
+    if held_out != pattern:
+        raise ValueError(f"validation has patterns of {held_out}, but data of {pattern}: make them alike.")
+    return Sealed(begin, sealing.sealed_learner(net, found.form, found.params, pattern, found.dtype), found)
+
+
+def _sealed_start(key: jax.Array, net: Network | Learner, start: Start) -> tuple[Init, Shapes]:
+    scale, params, resumed = start
+    require_one_start(params is not None, scale is not None)
+    if isinstance(net, Learner) and scale is not None:
+        raise ValueError("init_scale is for a Network: give a Learner's init the scale.")
+    begin, found = _random_start(key, net, scale) if params is None else _given_start(net, params)
+    if resumed is None:
+        return begin, found
+    resumed = resumed if isinstance(net, Network) else _restructured(resumed, found.form)
+    given = _given_start(net, resumed, must_be_finite=False)
+    return (begin, found) if given[1] == found else given
+
+
+def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[Init, Shapes]:
+    if isinstance(net, Network) and net.init is None:  # Nothing of the user's, so nothing to trace.
+        like = partial(jax.ShapeDtypeStruct, dtype=jnp.result_type(float))
+        layers = tuple(Layer(like(s), like(s[:1]) if net.thresholds else None) for s in net.shapes)
+        scale = None if scale is None else number("init_scale", scale)
+        return Partial(_uniform, Network(net.sizes, thresholds=net.thresholds), scale), Shapes.of(layers)
+    found = []
+
+    def begin(key: jax.Array) -> Tree:
+        params = init(key, net, scale) if isinstance(net, Network) else net.init(key)
+        found.append(Shapes.of(params))
+        return Form.split(params)[1:]
+
+    return Lifted.of(begin, key), found[0]
+
+
+def _uniform(net: Network, scale: Any, key: jax.Array) -> Tree:
+    return init(key, net, scale), []
+
+
+def _given_start(net: Network | Learner, params: Tree, must_be_finite: bool = True) -> tuple[Init, Shapes]:
+    params = as_params(net, params) if isinstance(net, Network) else params
+    params = jax.tree.map(lambda a: narrowed(a, "params") if is_array(a) else a, params)
+    arrays = Form.split(params)[1:]
+    if must_be_finite and not is_traced(params) and not is_finite(arrays[0]):
+        raise ValueError("params holds values that are not finite: start from a run that did not diverge.")
+    return Partial(_given, arrays), Shapes.of(params)
+
+
+def _given(params: Tree, key: jax.Array) -> Tree:
+    return params
+
+
+def _restructured(params: Tree, form: Form) -> Tree:
+    """By their leaves, since parameters from a file have lost their types and functions."""
+    if len(leaves := jax.tree.leaves(params)) != len(form.leaves):
+        raise ValueError("The run to resume has other parameters than this Learner: pass the same one.")
+    return form.join(*form.parts(leaves))
+
+
+def _require_small(net: Network, patterns: int) -> None:
+    """Training holds several copies of the weights, and of every unit's activities."""
+    units, at_once = sum(net.sizes[1:]), int(np.clip(patterns, 16, _PIECE))
+    if net.weight_count > _MOST or units * at_once > _MOST:
+        raise ValueError(
+            f"A network of sizes {net.sizes} is too large: it has {net.weight_count:,} weights and {units:,} "
+            f"units, and the limits are {_MOST:,} weights and, on this data, {_MOST // at_once:,} units. "
+            "Use smaller layers."
+        )
+
+
+def require_one_start(has_params: bool, has_scale: bool) -> None:
+    if has_params and has_scale:
+        raise ValueError(
+            "init_scale is the size of random weights, which params replaces: pass only one of them."
+        )
+
+
+def job_without_rule(key: jax.Array, model: Sealed, sets: Sources, batch_size: Any, options: Options) -> Job:
+    if sets[1] is None and any(criterion.needs_validation for criterion in options.criteria):
+        raise ValueError("generalization_loss, quotient and up watch the validation error: pass validation=.")
+    has_kernel = devices.default().platform == "cpu" and not kernel_options.value.plain
+    batch_size = len(sets[0]) if batch_size is None else whole_number("batch_size", batch_size, 1)
+    return Job(
+        key=key,
+        seed=None,
+        init=model.init,
+        learner=model.learner,
+        rule=None,
+        train=sets[0],
+        validation=sets[1],
+        criteria=(),
+        record=None,
+        epochs=np.int32(options.schedule.epochs),
+        horizon=np.int32(options.horizon or options.schedule.epochs),
+        batch_size=min(batch_size, len(sets[0])),
+        piece=_CACHED_PIECE if has_kernel and model.shapes.weights <= _SMALL else _PIECE,
+        checks_every_epoch=options.schedule.every == 1,
+        shuffle=options.shuffle,
+        reduction=options.reduction,
+        dtype=model.shapes.dtype,
+    )
+
+
+def watched(job: Job, found: Shapes, options: Options, net: Any) -> Job:
+    """With its criteria and its `record`."""
+    job = replace(job, criteria=options.criteria, record=options.record)
+    return sealing.with_sealed_watchers(job, found.form, found.params, net)
+
+
+def is_rule(rule: Any) -> bool:
+    return hasattr(rule, "init") and hasattr(rule, "update")
+
+
+def as_rule(rule: Any) -> Rule:
+    if not is_rule(rule):
+        raise TypeError(f"A rule is an optax transform, such as nc.momentum(0.1), not {rule!r}.")
+    return rule

@@ -1,0 +1,69 @@
+"""From the data that a user passes to the sources that training draws on."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ncjax.data.dataset import Dataset, as_dataset, dataset
+from ncjax.data.sources import Source, Stream, Table, as_table
+from ncjax.learner import Learner, Patterns
+from ncjax.network import coding
+from ncjax.network.network import Network
+from ncjax.runtime.lifting import Lifted
+from ncjax.runtime.sealing import key_shape
+
+Set = Dataset | Stream | Table
+Sources = tuple[Source, Source | None]
+
+
+def checked(net: Network | Learner, data: Any, validation: Any) -> tuple[Set, Set | None]:
+    """Each as a `Dataset`, a sealed `Stream`, or for a learner a `Table`."""
+
+    def one(given: Any, name: str) -> Set:
+        if isinstance(given, Stream):
+            return replace(given, sample=Lifted.of(partial(_sampled, given), key_shape()))
+        wants_dataset = isinstance(net, Network) or isinstance(given, Dataset)
+        return as_dataset(given, name) if wants_dataset else as_table(given, name)
+
+    return one(data, "data"), None if validation is None else one(validation, "validation")
+
+
+def _sampled(stream: Stream, key: jax.Array) -> Patterns:
+    if not isinstance(pattern := stream.sample(key), tuple):
+        kind = type(pattern).__name__
+        raise TypeError(f"A stream's sample must return a tuple, such as (x, d) or (x,), not a {kind}.")
+    return tuple(map(jnp.asarray, pattern))
+
+
+def sources(train: Set, validation: Set | None) -> Sources:
+    if isinstance(train, Dataset) and isinstance(validation, Dataset):
+        train.schema.require_same(validation.schema, "validation")
+    held_out = as_table(validation, "validation") if isinstance(validation, Dataset) else validation
+    return as_table(train, "data") if isinstance(train, Dataset) else train, held_out
+
+
+def require_fit(net: Network | Learner | None, train: Set, validation: Set | None) -> None:
+    if not isinstance(net, Network):
+        return
+    for data, name in ((train, "data"), (validation, "validation")):
+        if isinstance(data, Stream):
+            if len(pattern := pattern_of(data)) != 2:
+                raise ValueError(
+                    f"A Network needs patterns (x, d), but {name} samples {len(pattern)} array(s)."
+                )
+            coding.require_fit(net, dataset(*(np.zeros((1, *a.shape)) for a in pattern)), name)
+        elif isinstance(data, Dataset):
+            if data.d is not None:
+                coding.require_reachable(net, data.d, name)
+            coding.require_fit(net, data, name)
+
+
+def pattern_of(source: Source) -> Patterns:
+    """The shapes and types of one pattern."""
+    if isinstance(source, Stream):
+        return source.sample.results  # type: ignore[attr-defined]
+    return tuple(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in source.arrays)

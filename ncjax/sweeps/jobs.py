@@ -1,0 +1,169 @@
+"""From a sweep's arguments to its jobs. Members are split by their data, then by model, then by rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ncjax.data.dataset import Dataset
+from ncjax.learner import Learner
+from ncjax.network.network import Network
+from ncjax.runtime import jobs, sets
+from ncjax.runtime.sealing import sealed_rule
+from ncjax.runtime.varied import Varied, of_members
+from ncjax.sweeps import members
+from ncjax.sweeps.members import Recipe
+from ncjax.sweeps.settings import Columns, row_of, take_rows
+from ncjax.sweeps.variation import Row, Variant, example, merged, padded, variants
+from ncjax.training.job import Job
+from ncjax.trees import Tree, is_traced
+
+
+class Part(NamedTuple):
+    """Members that share a program."""
+
+    members: np.ndarray
+    job: Job
+    shapes: jobs.Shapes
+
+
+@dataclass(frozen=True)
+class _BatchSize:
+    """No pytree, so that members with another one go to another variant."""
+
+    value: int | None
+
+
+@dataclass
+class Jobs:
+    """After `parts` has run, `nets` and `schemas` have each member's, where a function made them."""
+
+    key: jax.Array
+    recipes: dict[str, Recipe]
+    make_rule: Any
+    columns: Columns
+    seeds: np.ndarray
+    options: jobs.Options
+    given: Row
+    """`batch_size`, `init_scale` and `params`, for members whose settings do not say."""
+    folds: Any
+    resume: Any
+
+    def __post_init__(self) -> None:
+        self._rule_names = members.rule_names(self.make_rule, self.columns, self.recipes)
+        taken = {name for recipe in self.recipes.values() for name in recipe.names(self.columns)} - {
+            "seed",
+            "fold",
+        }
+        self.own = {
+            name: self.columns[name] for name in members.OWN_NAMES if name in self.columns.keys() - taken
+        }
+        """The settings to which the sweep gives a meaning of its own."""
+        self.nets, self.schemas = np.empty((2, len(self.seeds)), object)
+        self.first_net = jobs.require_model(self._net(0))
+
+    def parts(self) -> Iterator[Part]:
+        columns = self._columns(("data", "validation"), ("fold", "patterns"))
+        for data in merged(padded(variants(self._sets, columns, len(self.seeds), jnp.result_type(float)))):
+            known = data.notes if self.recipes["data"].is_function else data.notes[:1]
+            self.schemas[data.members] = [getattr(train, "schema", None) for train, _ in known]
+            for model in self._models(data):
+                rows = data.members[model.members]
+                self._describe(rows, model.notes, data.notes)
+                yield from self._with_rules(rows, of_members(data.tree, model.members), *model.tree)
+
+    def _net(self, member: int) -> Any:
+        return self.recipes["net"](row_of(self._columns(("net",), ()), member))
+
+    def _columns(self, recipes: tuple[str, ...], own: tuple[str, ...]) -> Columns:
+        named = [self.recipes[name].columns(self.columns, self.seeds) for name in recipes]
+        return {n: c for each in named for n, c in each.items()} | {
+            n: self.own[n] for n in own if n in self.own
+        }
+
+    def _setting(self, name: str, row: Row) -> Any:
+        return row[name] if name in self.own else self.given.get(name)
+
+    def _sets(self, row: Row) -> tuple[Tree, Tree]:
+        """The sources, and the sets as the user knows them."""
+        given = sets.checked(self.first_net, self.recipes["data"](row), self.recipes["validation"](row))
+        own = members.sets_for(self.key, *given, self.folds, row.get("fold"), self._setting("patterns", row))
+        return sets.sources(*own), own
+
+    def _models(self, data: Variant) -> list[Variant]:
+        columns = self._columns(("net",), ("hidden", "slope", "init_scale", "params", "batch_size"))
+        columns = take_rows(columns, data.members)
+        for name in self.own.keys() & {"slope", "init_scale"}:
+            columns[name] = columns[name].astype(float) if columns[name].dtype.kind in "iu" else columns[name]
+        resumed = {}
+        if self.resume is not None:  # The members of one of its parts have weights of one shape.
+            columns = {n: c for n, c in columns.items() if n != "params"} | {
+                "": self.resume.part[data.members]
+            }
+            firsts = zip(*np.unique(columns[""], return_index=True))
+            resumed = {part: self.resume[data.members[first]].last_params for part, first in firsts}
+        has_labels = isinstance(train := data.notes[0][0], Dataset) and train.d is None
+        make = partial(self._model, example(data.tree), has_labels, resumed)
+        is_network = isinstance(self.first_net, Network)
+        return merged(variants(make, columns, len(data.members), jnp.result_type(float), check=is_network))
+
+    def _model(
+        self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row
+    ) -> tuple[Tree, Tree]:
+        """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
+        net = jobs.require_model(self.recipes["net"](row))
+        net = members.network_for(net, {name: row[name] for name in row if name in self.own})
+        if resumed:
+            start = jobs.Start(None, None, resumed[row[""]])
+        else:
+            start = jobs.Start(self._setting("init_scale", row), self._setting("params", row), None)
+        sealed = jobs.sealed_model(self.key, net, start, sources, has_labels)
+        if isinstance(net, Network):
+            return (sealed, _BatchSize(self._setting("batch_size", row))), net
+        has_scalar = any(not a.shape for a in jax.tree.leaves(sealed.shapes.params[0]))
+        if has_scalar and is_traced([row[name] for name in self.recipes["net"].names(row)]):
+            raise TypeError("A traced setting among the parameters would be trained, as a float would not.")
+        return (sealed, _BatchSize(self._setting("batch_size", row))), None if is_traced(row) else net
+
+    def _describe(self, rows: np.ndarray, nets: np.ndarray, pairs: np.ndarray) -> None:
+        """Keep the members' models, and check a network against each distinct pair of sets."""
+        if self.recipes["net"].is_function:
+            self.nets[rows] = [net or _later(partial(self._net, row)) for net, row in zip(nets, rows)]
+        differ = self.recipes["data"].is_function or self.recipes["validation"].is_function
+        for pair in {id(pair): pair for pair in (pairs if differ else pairs[:1])}.values():
+            sets.require_fit(nets[0], *example(pair))
+
+    def _with_rules(
+        self, rows: np.ndarray, sources: Tree, model: jobs.Sealed, batch: _BatchSize
+    ) -> Iterator[Part]:
+        """A rule is sealed for one member's job, and then put into that of all."""
+        alone = jobs.job_without_rule(self.key, example(model), example(sources), batch.value, self.options)
+        seed = Varied(*np.unique(self.seeds[rows], return_inverse=True))
+        job = replace(
+            alone, seed=seed, init=model.init, learner=model.learner, train=sources[0], validation=sources[1]
+        )
+
+        def rule(row: Row) -> tuple[Tree, None]:
+            made = self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
+            return sealed_rule(alone, model.shapes.params, made), None
+
+        columns = {name: self.columns[name][rows] for name in self._rule_names}
+        net = None if self.recipes["net"].is_function else self.first_net
+        for some, made, _ in merged(variants(rule, columns, len(rows), alone.dtype, check=True)):
+            watched = jobs.watched(replace(alone, rule=example(made)), model.shapes, self.options, net)
+            own = replace(of_members(job, some), rule=made, criteria=watched.criteria, record=watched.record)
+            yield Part(rows[some], own, model.shapes)
+
+
+def _later(make: Callable[[], Learner]) -> Learner:
+    """The learner of a member whose settings were traced, made again when it is first called."""
+    made = cache(make)
+
+    def call(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: getattr(made(), name)(*args, **kwargs)
+
+    return Learner(call("init"), call("error"), gradient=call("gradient"), outputs=call("outputs"))

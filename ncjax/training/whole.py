@@ -1,0 +1,40 @@
+"""A whole run as one traced computation, for `train` inside a user's `jit`, `vmap` or `grad`."""
+
+import jax
+import jax.numpy as jnp
+
+from ncjax.learner import Form
+from ncjax.training.job import Job
+from ncjax.training.loop import Stretch, advance, in_kernel
+from ncjax.training.member import Member, start, with_own_draws
+from ncjax.training.resuming import as_member, as_run, held, like_history, replayed, revived, where_checks
+from ncjax.training.run import Run
+from ncjax.training.schedule import Schedule
+from ncjax.trees import unwrap_keys, wrap_keys
+
+
+def whole_run(job: Job, schedule: Schedule, form: Form, previous: Run | None) -> Run:
+    member, noise = with_own_draws(start, job, job)
+    stretch = Stretch.of(schedule, 0, schedule.epochs, schedule.checks)
+    if previous is not None:
+        member, old = as_member(previous, member, schedule, form)
+        done = schedule.before(member.epochs)
+        member = _reminded(job, revived(wrap_keys(member)), jnp.asarray(old.errors), done)
+        stretch = stretch._replace(first=jnp.maximum(done - 1, 0))
+    ended, history = unwrap_keys(in_kernel(advance, job, member, noise, stretch))
+    if previous is not None:
+        checks = jnp.arange(schedule.checks, dtype=jnp.int32)
+        old = jax.tree.map(lambda rows: jnp.take(rows, checks, 0, mode="clip"), like_history(old, history, 1))
+        history = jax.tree.map(
+            lambda *a: where_checks((checks >= done) & member.is_running, *a), history, old
+        )
+    history = jax.tree.map(lambda rows: held(rows, schedule.before(ended.epochs)), history)
+    return as_run(ended, history, schedule, form)
+
+
+def _reminded(job: Job, member: Member, errors: jax.Array, checks: jax.Array) -> Member:
+    """With criteria that remember the checks so far."""
+    pairs = zip(job.criteria, member.trends)
+    return member._replace(
+        trends=tuple(t and replayed(t, c.strip, errors[0], errors[1], checks) for c, t in pairs)
+    )
