@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from ncjax.learner import Form
+from ncjax.training.derivatives import differentiable, only_forward
 from ncjax.training.job import Job
 from ncjax.training.loop import Stretch, advance, in_kernel
 from ncjax.training.member import Member, start, with_own_draws
@@ -21,7 +22,8 @@ def whole_run(job: Job, schedule: Schedule, form: Form, previous: Run | None) ->
         done = schedule.before(member.epochs)
         member = _reminded(job, revived(wrap_keys(member)), jnp.asarray(old.errors), done)
         stretch = stretch._replace(first=jnp.maximum(done - 1, 0))
-    ended, history = unwrap_keys(in_kernel(advance, job, member, noise, stretch))
+    results = in_kernel(advance if job.criteria else differentiable(schedule), job, member, noise, stretch)
+    ended, history = only_forward(unwrap_keys(results)) if job.criteria else unwrap_keys(results)
     if previous is not None:
         checks = jnp.arange(schedule.checks, dtype=jnp.int32)
         old = jax.tree.map(lambda rows: jnp.take(rows, checks, 0, mode="clip"), like_history(old, history, 1))

@@ -1,0 +1,107 @@
+"""Derivatives of a whole run. Reverse mode needs loops of fixed lengths, so the steps are put in those."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ncjax.noise import Noise
+from ncjax.training.checks import Reading
+from ncjax.training.job import Job
+from ncjax.training.loop import Loop, Steps, advance
+from ncjax.training.member import Member
+from ncjax.training.schedule import Schedule
+from ncjax.training.status import Status
+from ncjax.trees import T, Tree, is_real, nbytes
+
+_KEPT_BYTES = 2**16
+"""A run whose weights take no more than this, over all its updates, keeps every step for the way back."""
+
+
+def differentiable(schedule: Schedule) -> Loop:
+    """`advance` through the whole schedule, with a derivative in which a diverged member's part is 0."""
+    loop = jax.custom_jvp(advance)
+
+    def derivative(primals: tuple[Any, ...], tangents: Tree) -> Tree:
+        (values, structure), tangents = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+        moving = [k for k, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_real(t)]
+
+        def run(*moved: jax.Array) -> tuple[Member, Reading]:
+            leaves = dict(enumerate(values)) | dict(zip(moving, moved))
+            job, member, noise, _ = jax.tree.unflatten(structure, leaves.values())
+            return _counted(schedule, job, member, noise)
+
+        with jax.numpy_dtype_promotion("standard"):
+            results, linear = jax.linearize(run, *(values[k] for k in moving))
+            # On the way in too, since that is the way out in reverse, and 0 × NaN would reach what is shared.
+            unless_diverged = partial(_masked, results[0].status != Status.DIVERGED.value)
+            return results, unless_diverged(linear(*unless_diverged([tangents[k] for k in moving])))
+
+    loop.defjvp(derivative, symbolic_zeros=True)
+    return loop
+
+
+def _masked(is_kept: jax.Array, tangents: T) -> T:
+    return jax.tree.map(lambda t: jnp.where(is_kept, t, 0) if is_real(t) else t, tangents)
+
+
+def _counted(schedule: Schedule, job: Job, member: Member, noise: Noise) -> tuple[Member, Reading]:
+    steps, times = Steps(job, member, noise), jnp.asarray(schedule.at(np.arange(schedule.checks)), jnp.int32)
+
+    def step(now: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
+        if job.checks_every_epoch:
+            member, history, found = steps.check(now, *carry, jnp.minimum(now, schedule.epochs))
+            return steps.learn(now, member, found if steps.share_a_pass else None), history
+        row = jnp.minimum(schedule.before(now), schedule.checks - 1).astype(jnp.int32)
+        member, history = lax.cond(
+            times[row] == now, lambda: steps.check(now, *carry, row)[:2], lambda: carry
+        )
+        return steps.learn(now, member), history
+
+    def block(first: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
+        return lax.fori_loop(0, length, lambda i, carry: step(first + jnp.int32(i), carry), carry)
+
+    total, carry = schedule.epochs + 1, (member, steps.blank_history(member, schedule.checks))
+    length = _block_length(total, job.batches, nbytes(member.last_params))
+    if length == total:
+        return block(jnp.int32(0), carry)
+    again = jax.checkpoint(block, prevent_cse=False)
+    return lax.fori_loop(0, -(-total // length), lambda i, carry: again(jnp.int32(i) * length, carry), carry)
+
+
+def _block_length(epochs: int, batches: int, size: int) -> int:
+    """The way back holds the start of every block, and every update of one: √updates of each, if it can."""
+    return epochs if epochs * batches * size <= _KEPT_BYTES else max(1, math.isqrt(epochs // batches))
+
+
+@jax.custom_jvp
+def only_forward(results: T) -> T:
+    """The results of a run that has criteria, whose derivative cannot be turned round."""
+    return results
+
+
+@only_forward.defjvp
+def _only_forward_derivative(primals: Tree, tangents: Tree) -> Tree:
+    return primals[0], jax.tree.map(lambda t: _one_way_p.bind(t) if is_real(t) else t, tangents[0])
+
+
+def _refuse(*_: Any) -> Any:
+    raise ValueError(
+        "With stop=, train has no reverse-mode derivative, since its length is not known beforehand. "
+        "Leave out stop, or use forward mode: jax.jvp or jax.jacfwd."
+    )
+
+
+_one_way_p = Primitive("only_forward")
+_one_way_p.def_impl(lambda t: t)
+_one_way_p.def_abstract_eval(lambda t: t)
+ad.deflinear2(_one_way_p, _refuse)
+batching.defvectorized(_one_way_p)
+mlir.register_lowering(_one_way_p, lambda _, t: [t])
