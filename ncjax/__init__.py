@@ -8,14 +8,17 @@ from ncjax.data.splits import split
 from ncjax.kernel.vmap import plain_jax, vmap
 from ncjax.learner import Learner
 from ncjax.network.activations import Activation
+from ncjax.network.feedback import feedback_alignment
 from ncjax.network.functions import accuracy, backprop, deltas, error, forward
 from ncjax.network.losses import Loss
 from ncjax.network.model import Model
 from ncjax.network.network import Layer, Network, init
+from ncjax.network.perturbation import node_perturbation
 from ncjax.rules import schedules
 from ncjax.rules.acceptance import metropolis
 from ncjax.rules.annealing import anneal
 from ncjax.rules.descent import delta_rule, momentum
+from ncjax.rules.perturbation import weight_perturbation
 from ncjax.rules.quickprop import quickprop
 from ncjax.rules.rprop import rprop
 from ncjax.rules.rule import Supplied
@@ -32,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation", "Check", "Dataset", "Layer", "Learner", "Loss", "Model", "Network", "Run", "Status",
     "Supplied", "Sweep", "accuracy", "anneal", "backprop", "dataset", "delta_rule", "deltas", "error",
-    "forward", "grid", "init", "load", "metropolis", "momentum", "plain_jax", "plot", "quickprop", "rprop",
-    "save", "schedules", "split", "standardize", "stop", "stream", "sweep", "train", "vmap",
+    "feedback_alignment", "forward", "grid", "init", "load", "metropolis", "momentum", "node_perturbation",
+    "plain_jax", "plot", "quickprop", "rprop", "save", "schedules", "split", "standardize", "stop", "stream",
+    "sweep", "train", "vmap", "weight_perturbation",
 ]  # fmt: skip

@@ -48,6 +48,10 @@ class Noise(NamedTuple):
         """Symmetric about a half, and never 0 or 1."""
         return ((self.bits(counter) >> 9).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-23
 
+    def normal(self, counter: Any, dtype: Any) -> jax.Array:
+        wide = jnp.promote_types(dtype, jnp.float32)
+        return (2**0.5 * lax.erf_inv(2 * self.uniform(counter, wide) - 1)).astype(dtype)
+
     def below(self, counter: Any, limit: Any) -> jax.Array:
         return (self.bits(counter) % jnp.uint32(limit)).astype(jnp.int32)
 

@@ -11,6 +11,7 @@ from ncjax.data.dataset import Data, as_dataset
 from ncjax.data.sources import as_table, narrowed
 from ncjax.learner import Batch, Learner
 from ncjax.network import coding, passes
+from ncjax.network.learner import underlying
 from ncjax.network.network import Network, Params, as_params
 
 
@@ -21,7 +22,7 @@ def forward(net: Network | Learner, params: Params, x: Any) -> jax.Array:
     >>> nc.forward(nc.Network((2, 1), output="step"), params, [[0, 1], [1, 1]]).tolist()
     [[0.0], [1.0]]
     """
-    if isinstance(net, Learner):
+    if isinstance(net := underlying(net), Learner):
         if net.outputs is None:
             raise ValueError(
                 "This Learner cannot tell its outputs: give it outputs=, a function of params and x."
@@ -36,7 +37,7 @@ def forward(net: Network | Learner, params: Params, x: Any) -> jax.Array:
 
 def error(net: Network, params: Params, data: Data) -> jax.Array:
     """The error E, summed over outputs and patterns: ½ Σ (d − y)² for the squared loss."""
-    params, batch = _checked(net, params, data)
+    params, batch = _checked(net := underlying(net), params, data)
     return passes.errors(net, passes.forward(net, params, batch.patterns[0])[0][-1], batch).sum()
 
 
@@ -45,7 +46,7 @@ def accuracy(net: Network | Learner, params: Params, data: Data) -> jax.Array:
 
     Classes go by their place in `data.classes`, since weights know no labels; `Model.score` goes by label.
     """
-    if isinstance(net, Learner):
+    if isinstance(net := underlying(net), Learner):
         x, classes = as_table(data, "data").arrays
         y = forward(net, params, x)
         if classes.dtype.kind == "f" or classes.shape != coding.class_of(net, y).shape:
@@ -64,7 +65,7 @@ def accuracy(net: Network | Learner, params: Params, data: Data) -> jax.Array:
 
 def deltas(net: Network, params: Params, data: Data) -> tuple[jax.Array, ...]:
     """Each layer's δ = −∂E/∂s, `(patterns, units)`."""
-    params, batch = _checked(net, params, data)
+    params, batch = _checked(net := underlying(net), params, data)
     return tuple(passes.deltas(net, params, *passes.forward(net, params, batch.patterns[0]), batch))
 
 
@@ -77,8 +78,9 @@ def backprop(net: Network, params: Params, data: Data) -> Params:
     >>> np.allclose(ours[0].weights, theirs[0].weights)
     True
     """
-    params, batch = _checked(net, params, data)
-    return passes.backprop(net, params, *passes.forward(net, params, batch.patterns[0]), batch)
+    params, batch = _checked(net := underlying(net), params, data)
+    s, y = passes.forward(net, params, batch.patterns[0])
+    return passes.gradient(net, passes.deltas(net, params, s, y, batch), y)
 
 
 def _checked(net: Network, params: Params, data: Data) -> tuple[Params, Batch]:

@@ -11,6 +11,7 @@ from ncjax.data.dataset import Dataset, Schema, as_dataset, is_scaled, label_arr
 from ncjax.learner import Form, Learner
 from ncjax.network import coding
 from ncjax.network.functions import forward
+from ncjax.network.learner import underlying
 from ncjax.network.network import Network, as_params
 from ncjax.storage import Absent, stored
 from ncjax.trees import is_finite
@@ -37,6 +38,7 @@ class Model:
 
     def __init__(self, net: Any, params: Any, train: Any) -> None:
         """A learner's parameters may be a list, so an ensemble of those needs a list of learners too."""
+        net = list(map(underlying, net)) if isinstance(net, list | tuple) else underlying(net)
         are_many = isinstance(net, list | tuple) or (isinstance(net, Network) and not _is_layer(params))
         many = params if (is_ensemble := isinstance(params, list) and are_many) else [params]
         nets = list(net) if isinstance(net, list | tuple) else [net] * len(many)

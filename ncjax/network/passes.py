@@ -1,5 +1,6 @@
 """The equations: the forward pass, the error and backpropagation. Every array here is `(patterns, units)`."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -11,6 +12,8 @@ from ncjax.network.losses import SQUARED, Loss, cross_entropy, cross_entropy_del
 from ncjax.network.network import Layer, Network, Params
 
 Layers = list[jax.Array]
+Deltas = Callable[[Network, Params, Layers, Layers, Batch], Layers]
+"""`deltas`, or another way to find them."""
 dot = partial(jnp.matmul, precision="highest")  # Accelerators round a float32 product coarsely unless told.
 
 
@@ -29,11 +32,13 @@ def sums(layer: Layer, x: jax.Array) -> jax.Array:
     return s if layer.thresholds is None else s - layer.thresholds[None]
 
 
-def forward(net: Network, params: Params, x: jax.Array) -> tuple[Layers, Layers]:
-    """Every layer's sums, and its activities, of which the inputs are the first."""
+def forward(
+    net: Network, params: Params, x: jax.Array, nudges: Layers | None = None
+) -> tuple[Layers, Layers]:
+    """Every layer's sums, with any `nudges` added, and its activities, of which the inputs are the first."""
     s, y = [], [x]
-    for f, layer in zip(net.units, params):
-        s.append(sums(layer, y[-1]))
+    for i, (f, layer) in enumerate(zip(net.units, params)):
+        s.append(sums(layer, y[-1]) if nudges is None else sums(layer, y[-1]) + nudges[i])
         y.append(activity(net, f, s[-1]))
     return s, y
 
@@ -46,30 +51,35 @@ def errors(net: Network, s: jax.Array, batch: Batch) -> jax.Array:
     return batch.weighted(_loss(net).function(activity(net, f, s), d))
 
 
-def deltas(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> Layers:
-    """Every layer's δ = −∂E/∂s: f′(s)(d − y) at the output, and δⱼ = f′(sⱼ) Σₖ wₖⱼ δₖ below it."""
+def through(net: Network, layer: int, s: Layers, y: Layers, blame: jax.Array) -> jax.Array:
+    """A layer's δ = f′(s) × blame, where the blame is −∂E/∂y."""
+    f, out = net.units[layer], y[1:][layer]
+    if f is SOFTMAX:
+        blame = blame - (out * blame).sum(1, keepdims=True)
+    return times_slope(net, f, f.derivative(times_slope(net, f, s[layer]), out) * blame)
 
-    def through(layer: int, blame: jax.Array) -> jax.Array:
-        f, out = net.units[layer], y[layer + 1]
-        if f is SOFTMAX:
-            blame = blame - (out * blame).sum(1, keepdims=True)
-        return times_slope(net, f, f.derivative(times_slope(net, f, s[layer]), out) * blame)
 
-    top, d = len(params) - 1, batch.patterns[1]
+def output_delta(net: Network, s: Layers, y: Layers, batch: Batch) -> jax.Array:
+    """δ = f′(s)(d − y)"""
+    f, d = net.units[-1], batch.patterns[1]
     if net.loss == "cross_entropy":
-        delta = times_slope(net, net.units[top], cross_entropy_delta(net.units[top], y[-1], d))
-    else:
-        delta = through(top, -_loss(net).derivative(y[-1], d))
-    found = [batch.weighted(delta)]
-    for layer in reversed(range(top)):
-        found.insert(0, through(layer, dot(found[0], params[layer + 1].weights)))
+        return batch.weighted(times_slope(net, f, cross_entropy_delta(f, y[-1], d)))
+    return batch.weighted(through(net, -1, s, y, -_loss(net).derivative(y[-1], d)))
+
+
+def deltas(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> Layers:
+    """Backpropagation: every layer's δ = −∂E/∂s, by δⱼ = f′(sⱼ) Σₖ wₖⱼ δₖ."""
+    found = [output_delta(net, s, y, batch)]
+    for layer in reversed(range(len(params) - 1)):
+        found.insert(0, through(net, layer, s, y, dot(found[0], params[layer + 1].weights)))
     return found
 
 
-def backprop(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> Params:
-    """The gradient: ∂E/∂w = −δx, and ∂E/∂θ = δ, since a threshold's input is −1."""
-    pairs = zip(deltas(net, params, s, y, batch), y)
-    return tuple(Layer(dot(-delta.T, x), delta.sum(0) if net.thresholds else None) for delta, x in pairs)
+def gradient(net: Network, deltas: Layers, y: Layers) -> Params:
+    """∂E/∂w = −δx, and ∂E/∂θ = δ, since a threshold's input is −1."""
+    return tuple(
+        Layer(dot(-delta.T, x), delta.sum(0) if net.thresholds else None) for delta, x in zip(deltas, y)
+    )
 
 
 def _loss(net: Network) -> Loss:

@@ -27,10 +27,11 @@ class NetworkTrainee(Trainee):
     slope: Any
     functions: dict[str, dict[str, Callable[..., jax.Array]]]
     """The `function` and `derivative` of whichever of activation, output and loss are the user's."""
+    deltas: passes.Deltas
     shape: Network = field(metadata=STATIC)
     dtype: Any = field(metadata=STATIC)
     has_labels: bool = field(metadata=STATIC)
-    draws = False
+    draws: bool = field(metadata=STATIC)
 
     @property
     def net(self) -> Network:  # type: ignore[override]
@@ -39,7 +40,7 @@ class NetworkTrainee(Trainee):
 
     @property
     def has_gradient(self) -> bool:  # type: ignore[override]
-        return STEP not in self.shape.units
+        return self.draws or STEP not in self.shape.units
 
     @property
     def saturating(self) -> tuple[range, ...]:  # type: ignore[override]
@@ -54,7 +55,7 @@ class NetworkTrainee(Trainee):
     def measure(self, params: Params, batch: Batch, with_gradient: bool, checking: bool = False) -> Measure:
         net, (x, d) = self.net, batch.patterns
         s, y = passes.forward(net, params, x)
-        gradient = passes.backprop(net, params, s, y, batch) if with_gradient else None
+        gradient = passes.gradient(net, self.deltas(net, params, s, y, batch), y) if with_gradient else None
         found = Measure(passes.errors(net, s[-1], batch).sum(), gradient)
         if not checking:
             return found

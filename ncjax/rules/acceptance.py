@@ -8,7 +8,7 @@ import optax
 
 from ncjax.arguments import number, random_key
 from ncjax.noise import Noise
-from ncjax.rules.rule import Rule, Supplied, make_rule, rate, value_at, zeros_like
+from ncjax.rules.rule import Rule, Supplied, make_rule, noise_for, rate, value_at, zeros_like
 from ncjax.rules.schedules import geometric, require_above_zero
 from ncjax.storage import stored
 from ncjax.trees import select
@@ -79,15 +79,6 @@ def accepts(rise: jax.Array, allowance: jax.Array) -> jax.Array:
 def allowances(noise: Noise, counter: Any, temperature: jax.Array) -> jax.Array:
     """How far E may rise: −T ln u exceeds ΔE with probability exp(−ΔE/T), and T = 0 needs no special case."""
     return -temperature * jnp.log(noise.uniform(counter, temperature.dtype))
-
-
-def noise_for(state: Any, params: Any, value_fn: Any) -> Noise:
-    """The random numbers of this update, once it is known to have all that it needs."""
-    if params is None or value_fn is None:
-        raise TypeError("This rule tries changes out: call rule.update(grads, state, params, value_fn=f).")
-    if state.supplied.key is None:
-        raise ValueError("Outside nc.train and nc.sweep, give the rule a key, such as jax.random.key(0).")
-    return Noise.of(state.supplied.key).branch(state.count)
 
 
 def metropolis(

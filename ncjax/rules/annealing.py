@@ -12,9 +12,9 @@ from jax.flatten_util import ravel_pytree
 
 from ncjax.arguments import number, one_of, random_key, whole_number
 from ncjax.noise import Noise
-from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances, noise_for
+from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances
 from ncjax.rules.objective import Attempt, Evaluator, Objective
-from ncjax.rules.rule import Rule, make_rule
+from ncjax.rules.rule import Rule, make_rule, noise_for
 from ncjax.storage import stored
 
 # One setting that solves parity and classifies real data. On a batch, both T and the step shrink by its share

@@ -9,6 +9,7 @@ import optax
 from jax.tree_util import Partial
 
 from ncjax.arguments import number
+from ncjax.noise import Noise
 from ncjax.storage import stored
 
 Rule: TypeAlias = optax.GradientTransformationExtraArgs
@@ -29,6 +30,15 @@ class Supplied(NamedTuple):
 def make_rule(init: Callable[..., Any], update: Callable[..., Any], *settings: Any) -> Rule:
     """A rule that is a pytree with its numbers as leaves, so that a new number needs no new compilation."""
     return Rule(Partial(init, *settings), Partial(update, *settings))
+
+
+def noise_for(state: Any, params: Any, value_fn: Any) -> Noise:
+    """The random numbers of this update, once it is known to have all that it needs."""
+    if params is None or value_fn is None:
+        raise TypeError("This rule tries changes out: call rule.update(grads, state, params, value_fn=f).")
+    if state.supplied.key is None:
+        raise ValueError("Outside nc.train and nc.sweep, give the rule a key, such as jax.random.key(0).")
+    return Noise.of(state.supplied.key).branch(state.count)
 
 
 def rate(name: str, value: Any) -> Any:

@@ -13,6 +13,7 @@ from ncjax.arguments import number, one_of, whole_number
 from ncjax.data.sources import narrowed
 from ncjax.kernel.vmap import options as kernel_options
 from ncjax.learner import Form, Learner, Trainee
+from ncjax.network.learner import underlying
 from ncjax.network.network import Layer, Network, as_params, init
 from ncjax.rules.rule import Rule
 from ncjax.runtime import devices, sealing
@@ -55,11 +56,12 @@ class Options(NamedTuple):
 
 
 def require_model(net: Any) -> Network | Learner:
+    """The model; for a learner that was made from a network, that network."""
     if not isinstance(net, Network | Learner):
         raise TypeError(
             f"net must be an nc.Network, such as nc.Network((4, 8, 3)), or an nc.Learner, not {net!r}."
         )
-    return net
+    return underlying(net)
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,14 @@ class Start(NamedTuple):
 
 
 def sealed_model(
-    key: jax.Array, net: Network | Learner, start: Start, sets: Sources, has_labels: bool
+    key: jax.Array,
+    net: Network | Learner,
+    made: Network | Learner,
+    start: Start,
+    sets: Sources,
+    has_labels: bool,
 ) -> Sealed:
+    """`made` is what the user passed, of which `net` may be the network."""
     if isinstance(net, Network):
         _require_small(net, max(len(source) for source in sets if source is not None))
     begin, found = _sealed_start(key, net, start)
@@ -111,7 +119,7 @@ def sealed_model(
             f"The parameters have {found.weights:,} floating-point numbers: give 1 to {_MOST:,}."
         )
     if isinstance(net, Network):
-        return Sealed(begin, sealing.sealed_network(net, found.dtype, has_labels), found)
+        return Sealed(begin, sealing.sealed_network(net, made, found.dtype, has_labels), found)
     pattern, held_out = pattern_of(sets[0]), pattern_of(sets[1] or sets[0])
     if held_out != pattern:
         raise ValueError(f"validation has patterns of {held_out}, but data of {pattern}: make them alike.")

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from ncjax.learner import Form, Learner, OwnTrainee, Patterns, key_parameter, with_key
+from ncjax.network import passes
 from ncjax.network.activations import Activation
+from ncjax.network.learner import NetworkLearner
 from ncjax.network.losses import Loss
 from ncjax.network.network import Network
 from ncjax.network.trainee import NetworkTrainee
@@ -37,8 +39,8 @@ def _a_key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def sealed_network(net: Network, dtype: Any, has_labels: bool) -> NetworkTrainee:
-    """The user's own units are traced on one number, and a loss on one pattern."""
+def sealed_network(net: Network, made: Network | Learner, dtype: Any, has_labels: bool) -> NetworkTrainee:
+    """`net`, to learn as `made` does. A user's units are traced on one number, and a loss on one pattern."""
     one, outputs = _shape((), dtype), _shape(net.sizes[-1:], dtype)
     functions: dict[str, dict[str, Callable[..., jax.Array]]] = {}
     bare = {"slope": 1.0, "init": None}
@@ -51,7 +53,11 @@ def sealed_network(net: Network, dtype: Any, has_labels: bool) -> NetworkTrainee
             functions[name] = {k: Partial(_everywhere, f) for k, f in zip(("function", "derivative"), pair)}
         if name in functions:
             bare[name] = replace(part, function=None, derivative=None)
-    return NetworkTrainee(net.slope, functions, Network.restored(**vars(net) | bare), dtype, has_labels)
+    deltas = made.deltas_for(net) if isinstance(made, NetworkLearner) else Partial(passes.deltas)
+    shape = Network.restored(**vars(net) | bare)
+    return NetworkTrainee(
+        net.slope, functions, deltas, shape, dtype, has_labels, getattr(made, "draws", False)
+    )
 
 
 def _everywhere(function: Lifted, *arrays: jax.Array) -> jax.Array:

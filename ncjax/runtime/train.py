@@ -72,7 +72,7 @@ def train(
     >>> run.model().predict(xor[0]).round().tolist()
     [0.0, 1.0, 1.0, 0.0]
     """
-    key, net, rule = random_key(key), jobs.require_model(net), jobs.as_rule(rule)
+    key, made, net, rule = random_key(key), net, jobs.require_model(net), jobs.as_rule(rule)
     if resume is not None:
         if not isinstance(resume, Run) or np.ndim(resume.epochs):
             raise TypeError("resume must be one network's Run, from nc.train, nc.load(path) or result[i].")
@@ -84,7 +84,9 @@ def train(
     sources, schema = sets.sources(data, validation), getattr(data, "schema", None)
     sets.require_fit(net, data, validation)
     start = jobs.Start(init_scale, params, resume and resume.last_params)
-    model = jobs.sealed_model(key, net, start, sources, schema is not None and schema.classes is not None)
+    model = jobs.sealed_model(
+        key, net, made, start, sources, schema is not None and schema.classes is not None
+    )
     if isinstance(net, Network) and isinstance(data, Dataset) and params is None and resume is None:
         warn_if_saturated(net, data.x, init_scale)
     job = jobs.job_without_rule(key, model, sources, batch_size, options)

@@ -115,13 +115,13 @@ class Jobs:
         self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row
     ) -> tuple[Tree, Tree]:
         """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
-        net = jobs.require_model(self.recipes["net"](row))
+        net = jobs.require_model(made := self.recipes["net"](row))
         net = members.network_for(net, {name: row[name] for name in row if name in self.own})
         if resumed:
             start = jobs.Start(None, None, resumed[row[""]])
         else:
             start = jobs.Start(self._setting("init_scale", row), self._setting("params", row), None)
-        sealed = jobs.sealed_model(self.key, net, start, sources, has_labels)
+        sealed = jobs.sealed_model(self.key, net, made, start, sources, has_labels)
         if isinstance(net, Network):
             return (sealed, _BatchSize(self._setting("batch_size", row))), net
         has_scalar = any(not a.shape for a in jax.tree.leaves(sealed.shapes.params[0]))
