@@ -9,11 +9,13 @@ from ncjax.training.status import Status
 class Ranking:
     """`setting` numbers each member's setting from 0: members share one if only seed and fold differ."""
 
-    def __init__(self, setting: np.ndarray, best_error: np.ndarray, status: np.ndarray) -> None:
-        self.setting, self._status = setting, status
+    def __init__(
+        self, setting: np.ndarray, values: np.ndarray, status: np.ndarray, descending: bool = False
+    ) -> None:
+        self.setting, self._values, self._status = setting, values, status
         self._diverged, self._counts = status == Status.DIVERGED, np.bincount(setting)
-        self._scores = np.where(self._diverged, np.inf, best_error)
-        finite = np.where(self._diverged, 0, best_error)
+        self._scores = np.where(self._diverged, np.inf, -values if descending else values)
+        finite = np.where(self._diverged, 0, self._scores)
         self.settings = np.lexsort((self._mean(finite), self._mean(self._diverged)))
         """Best first. Divergence is infinitely bad, and among settings that have it, less is better."""
 
@@ -31,11 +33,11 @@ class Ranking:
         """A member of each setting, best setting first."""
         return np.unique(self.setting, return_index=True)[1][self.settings]
 
-    def statistics(self, epochs: np.ndarray) -> Columns:
-        """A row for each setting, best first."""
-        mean = self._mean(self._scores)
+    def statistics(self, epochs: np.ndarray, lost: float) -> Columns:
+        """A row for each setting, best first. `lost` stands for the value of a member that diverged."""
+        mean = self._mean(values := np.where(self._diverged, lost, self._values))
         with np.errstate(invalid="ignore"):
-            spread = np.sqrt(self._mean((self._scores - mean[self.setting]) ** 2))
+            spread = np.sqrt(self._mean((values - mean[self.setting]) ** 2))
         table = {
             "mean": mean,
             "std": spread,

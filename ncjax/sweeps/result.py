@@ -17,6 +17,7 @@ from ncjax.storage import stored
 from ncjax.sweeps.members import network_for
 from ncjax.sweeps.ranking import Ranking
 from ncjax.sweeps.settings import Columns, as_text, group_numbers, row_of, take_rows
+from ncjax.sweeps.values import ERRORS, for_each_member, histories, title
 from ncjax.training.run import Run, described, why_stalled
 from ncjax.training.status import Status, tally
 from ncjax.trees import Tree, is_array, take, unwrap_keys, wrap_keys
@@ -131,35 +132,49 @@ class Sweep:
         return Model(nets, params, schema) if np.ndim(chosen) else Model(nets[0], params[0], schema)
 
     def to_frame(self) -> Any:
-        """A pandas frame with a row for each member: its settings, how it ended, and its final errors."""
+        """A pandas frame with a row for each member: its settings, how it ended, and its last errors.
+
+        The last value of each recorded number has a column too, named by its key, or else `records`.
+        """
         names = np.array([status.name for status in Status])
         results = {name: self._column(name) for name in ("best_error", "best_epoch", "epochs")}
         results["status"] = names[self._column("status_code")]
-        for name in ("train_error", "validation_error"):
-            if getattr(self.parts[0], name) is not None:
-                results[name] = self._merge(*(getattr(run, name)[:, -1] for run in self.parts))
+        found = [histories(run, self.settings) for run in self.parts]
+        for name in found[0]:
+            if all(name in part for part in found):
+                results[name] = self._merge(*(part[name][:, -1] for part in found))
         if (rates := self._acceptance_rates()) is not None:
             results["acceptance_rate"] = rates
         # As objects, the names compare equal to a `Status` too.
         return extra("pandas").DataFrame(_beside(self.numbered_settings, results)).astype({"status": object})
 
-    def summary(self) -> Any:
-        """A pandas frame with a row for each setting, best first.
+    def summary(self, values: Any = "best_error", *, descending: bool = False) -> Any:
+        """A pandas frame with a row for each setting, best first. Its corner says which value it shows.
 
-        It has the `mean` and `std` of `best_error` over seeds and folds, the share that `converged` and that
-        `diverged`, the median `epochs`, and the number of `members`.
+        It has the `mean` and `std` of `values` over seeds and folds, the share that `converged` and that
+        `diverged`, the median `epochs`, and the number of `members`. Settings with a diverged member come
+        last: their mean error is infinite, and any other mean is NaN.
+
+        Args:
+            values: A column of `to_frame()`, such as `"validation_error"` for the last one, or the key of a
+                recorded number; or a number for each member.
+            descending: Put the highest mean first, as for an accuracy.
         """
-        return extra("pandas").DataFrame(self._summary())
+        numbers = for_each_member(values, self.to_frame())
+        lost = np.inf if isinstance(values, str) and values in ERRORS else np.nan
+        ranking = Ranking(self._ranking.setting, numbers, self._column("status_code"), descending)
+        frame = extra("pandas").DataFrame(self._summary(ranking, lost))
+        return frame.rename_axis(columns=title(values, self.parts[0], self.settings))
 
     def __repr__(self) -> str:
-        shown = {name: column[:5] for name, column in self._summary().items()}
+        shown = {name: column[:5] for name, column in self._summary(self._ranking, np.inf).items()}
         shown = {
             n: column for n, column in shown.items() if n not in ("converged", "diverged") or column.any()
         }
-        watched = "training" if self.parts[0].validation_error is None else "validation"
+        ranked_by = title("best_error", self.parts[0], self.settings)
         return (
             f"Sweep of {len(self):,} members: {tally(self._column('status_code'))}\n"
-            f"Best of {len(self._ranking.settings):,} setting(s), by mean lowest {watched} error:\n"
+            f"Best of {len(self._ranking.settings):,} setting(s), by mean {ranked_by}:\n"
             + as_text(shown)
             + self._stall_note()
         )
@@ -230,9 +245,9 @@ class Sweep:
         setting = group_numbers(list(_distinct(self.settings).values()), len(self))
         return Ranking(setting, self._column("best_error"), self._column("status_code"))
 
-    def _summary(self) -> Columns:
-        settings = take_rows(_distinct(self.numbered_settings), self._ranking.examples())
-        return _beside(settings, self._ranking.statistics(self._column("epochs")))
+    def _summary(self, ranking: Ranking, lost: float) -> Columns:
+        settings = take_rows(_distinct(self.numbered_settings), ranking.examples())
+        return _beside(settings, ranking.statistics(self._column("epochs"), lost))
 
 
 def part_numbers(groups: list[np.ndarray]) -> np.ndarray:
