@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import matplotlib
 import numpy as np
@@ -60,8 +62,9 @@ def test_a_boundary_is_drawn_in_raw_units(ax):
     assert regions.get_paths()[0].vertices[:, 0].max() == pytest.approx(200, abs=1)
 
 
-def test_hinton_squares_have_the_weights_areas(ax):
-    nc.plot.hinton(params := nc.init(KEY, NET), ax=ax)
+@pytest.mark.parametrize("net", [NET, nc.Network((2, 3, 1), thresholds=False)])
+def test_hinton_squares_have_the_weights_areas(ax, net):
+    nc.plot.hinton(params := nc.init(KEY, net), ax=ax)
     areas, sizes = np.sort([patch.get_width() ** 2 for patch in ax.patches]), np.sort(abs(flat(params)))
     assert_close(areas / areas[-1], sizes / sizes[-1], 1e-5)
 
@@ -72,3 +75,62 @@ def test_a_trajectory_keeps_the_distances_along_a_flat_path(ax, result):
     assert np.linalg.norm(ax.lines[0].get_xydata()[0]) == pytest.approx(
         np.linalg.norm(first - last), rel=1e-4
     )
+
+
+@pytest.fixture(scope="module")
+def wide():
+    """Eight rates whose labels are long, with checks on a logarithmic scale and two recorded numbers."""
+    settings = nc.grid(alpha=[0, 0.5], eta=np.geomspace(0.001931, 0.1931, 8), seed=range(3))
+    record = lambda check: {"first": check.params[0].weights[0, 0], "fit": 1 - check.train_error}  # noqa: E731
+    return nc.sweep(
+        KEY, NET, nc.momentum, settings, XOR, epochs=32, check_every=[1, 2, 4, 8, 16], record=record
+    )
+
+
+def test_curves_show_the_values_that_are_named_and_say_so(ax, wide):
+    nc.plot.curves(wide[:3], ["first", "best_error"], ax=ax)
+    first, best = (line.get_xydata() for line in ax.lines)
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "linear")
+    assert first[:, 0].tolist() == [1, 2, 4, 8, 16, 32]
+    assert_close(first[:, 1], np.median(wide.runs.records["first"][:3, 1:], 0))
+    assert best[-1, 1] == np.median(wide.runs.best_error[:3])
+    assert ax.get_legend_handles_labels()[1] == ["first", "lowest training error"]
+    with pytest.raises(ValueError, match="Choose from: train_error, first, fit, best_error"):
+        nc.plot.curves(wide, "validation_error", ax=ax)
+
+
+def test_the_axis_of_epochs_is_as_asked(ax, result, wide):
+    assert nc.plot.curves(result, ax=ax).get_xscale() == "linear"
+    assert nc.plot.curves(result, log_epochs=True, ax=ax).get_xscale() == "log"
+    assert nc.plot.curves(wide[0], log_epochs=False, ax=ax).get_xscale() == "linear"
+    assert ax.get_ylabel() == "training error per pattern"
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_no_label_or_legend_hides_anything(wide, layout):
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(8, 4), layout=layout)
+    nc.plot.heatmap(wide, "eta", "alpha", ax=left)
+    legend = nc.plot.curves(wide, ax=right).get_legend()
+    figure.canvas.draw()
+    assert legend.get_title().get_text() == "alpha, eta: the best 8 of 16"
+    assert legend.get_window_extent().y0 >= 0
+    assert legend.get_window_extent().y1 < right.xaxis.label.get_window_extent().y0
+    labels = left.get_xticklabels()
+    assert [float(text.get_text()) for text in labels] == pytest.approx(
+        wide.settings["eta"][:24:3], rel=0.005
+    )
+    # Slanted labels are parallel strips: what counts is the distance across them.
+    step = np.diff(left.transData.transform([text.get_position() for text in labels])[:, 0]).min()
+    height = labels[0].get_fontsize() * figure.dpi / 72
+    assert step * np.sin(np.radians(labels[0].get_rotation())) > height or not any(
+        a.get_window_extent().overlaps(b.get_window_extent()) for a, b in itertools.pairwise(labels)
+    )
+    pyplot.close(figure)
+
+
+@pytest.mark.parametrize(("values", "text"), [("fit", "last fit"), ("train_error", "last training error")])
+def test_a_heatmap_shows_the_value_that_is_named_and_says_so(ax, wide, values, text):
+    (mesh,) = nc.plot.heatmap(wide[:24], "eta", "seed", values, ax=ax).collections
+    last = wide.runs.train_error[:24, -1].reshape(8, 3).T
+    assert_close(mesh.get_array().data, 1 - last if values == "fit" else last, 1e-6)
+    assert mesh.colorbar.ax.get_ylabel() == text

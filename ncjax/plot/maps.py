@@ -7,9 +7,10 @@ import numpy as np
 from ncjax.arguments import one_of
 from ncjax.extras import extra
 from ncjax.network.network import Params
-from ncjax.plot.style import COLOURS, axes
+from ncjax.plot.style import COLOURS, axes, uncrowd
 from ncjax.sweeps.result import Sweep
 from ncjax.sweeps.settings import group_numbers, label
+from ncjax.sweeps.values import for_each_member, title
 
 _FEW = 8
 """Up to this many values of a setting get a tick each."""
@@ -18,20 +19,12 @@ _FEW = 8
 def heatmap(sweep: Sweep, x: str, y: str, values: Any = "best_error", *, ax: Any = None) -> Any:
     """The mean of `values` over the members in each cell of two settings.
 
-    `values` names a numeric column of `sweep.to_frame()`, or has a number for each member. Cells in which a
-    member diverged are set apart in grey, the darker the later. Geometric settings get a logarithmic axis.
+    `values` is as in `Sweep.summary`: a column of `to_frame()`, such as `"validation_error"` for the last one
+    or the key of a recorded number; or a number for each member. Cells in which a member diverged are set
+    apart in grey, the darker the later. Geometric settings get a logarithmic axis.
     """
-    ax, frame, colors = axes(ax), sweep.to_frame(), extra("matplotlib.colors")
-    name = (
-        one_of("values", values, frame.select_dtypes("number").columns.tolist())
-        if isinstance(values, str)
-        else ""
-    )
-    numbers = np.asarray(frame[name] if name else values, float)
-    if numbers.shape != (len(sweep),):
-        raise ValueError(
-            f"values has shape {numbers.shape}, but needs one number for each of {len(sweep)} members."
-        )
+    frame, colors = sweep.to_frame(), extra("matplotlib.colors")
+    numbers, ax = for_each_member(values, frame), axes(ax)
     (columns, x_edges), (rows, y_edges) = _axis(ax, sweep, "x", x), _axis(ax, sweep, "y", y)
 
     def cell_means(numbers: np.ndarray, members: np.ndarray) -> Any:
@@ -40,19 +33,19 @@ def heatmap(sweep: Sweep, x: str, y: str, values: Any = "best_error", *, ax: Any
         np.add.at(counts, (rows[members], columns[members]), 1)
         return np.ma.masked_where(counts == 0, totals / np.maximum(counts, 1))
 
-    def paint(table: Any, colours: Any, title: str) -> None:
-        if table.count():
+    def paint(table: Any, colours: Any, text: str) -> None:
+        if (table := np.ma.masked_invalid(table)).count():
             norm = colors.LogNorm() if 0 < 8 * table.min() < table.max() else None
             mesh = ax.pcolormesh(x_edges, y_edges, table, cmap=colours, norm=norm, rasterized=True)
-            ax.figure.colorbar(mesh, ax=ax, label=title, aspect=30, pad=0.02)
+            ax.figure.colorbar(mesh, ax=ax, label=text, aspect=30, pad=0.02)
 
     diverged = (frame.status == "DIVERGED").to_numpy()
     lasted = cell_means(frame.epochs.to_numpy(), diverged)
     greys = colors.LinearSegmentedColormap.from_list("diverged", ["0.93", "0.35"])
     paint(lasted, greys, "epochs until it diverged")
-    paint(
-        np.ma.masked_where(~lasted.mask, cell_means(numbers, ~diverged)), "viridis_r", name.replace("_", " ")
-    )
+    means = np.ma.masked_where(~lasted.mask, cell_means(numbers, ~diverged))
+    paint(means, "viridis_r", title(values, sweep.parts[0], sweep.settings))
+    uncrowd(ax)
     return ax
 
 
@@ -65,8 +58,9 @@ def _axis(ax: Any, sweep: Sweep, which: str, name: str) -> tuple[np.ndarray, np.
         levels, cells = np.unique(column, return_inverse=True)
         if len(levels) > 2 and levels[0] > 0 and _is_even(np.log(levels)) and not _is_even(levels):
             ax.set(**{f"{which}scale": "log"})
-            if len(levels) <= _FEW:
-                axis.set_ticks(levels, [label(level) for level in levels.tolist()])
+            if len(levels) <= _FEW or levels[-1] < 100 * levels[0]:  # Too few powers of ten to go by.
+                ticks = levels[:: -(-len(levels) // _FEW)]
+                axis.set_ticks(ticks, _labels(ticks))
                 axis.minorticks_off()
             return cells, np.exp(_edges(np.log(levels)))
         if len(levels) > _FEW:
@@ -74,8 +68,16 @@ def _axis(ax: Any, sweep: Sweep, which: str, name: str) -> tuple[np.ndarray, np.
     else:
         cells = group_numbers([column], len(column))
         levels = column[np.unique(cells, return_index=True)[1]]
-    axis.set_ticks(range(len(levels)), [label(level) for level in levels.tolist()])
+    axis.set_ticks(range(len(levels)), _labels(levels))
     return cells, np.arange(len(levels) + 1) - 0.5
+
+
+def _labels(levels: np.ndarray) -> list[str]:
+    """Floats with three digits, or as many more as tell them apart."""
+    if levels.dtype.kind != "f":
+        return [label(level) for level in levels.tolist()]
+    texts = ([f"{float(f'{level:.{digits}g}'):.12g}" for level in levels] for digits in range(3, 13))
+    return next((each for each in texts if len(set(each)) == len(each)), list(map(str, levels)))
 
 
 def _is_even(levels: np.ndarray) -> bool:
@@ -92,18 +94,19 @@ def _edges(levels: np.ndarray) -> np.ndarray:
 def hinton(params: Params, *, ax: Any = None) -> Any:
     """Each weight as a square whose area is its size: a row for each unit, with its threshold θ last."""
     ax, patches = axes(ax), extra("matplotlib.patches")
-    tables = [np.column_stack([weights, thresholds]) for weights, thresholds in params]
+    tables = [np.column_stack([a for a in layer if a is not None]) for layer in params]
     largest, left = max(abs(table).max() for table in tables) or 1, 0
     ticks: dict[int, str] = {}
-    for number, table in enumerate(tables, 1):
+    for number, (table, (weights, _)) in enumerate(zip(tables, params), 1):
         for (unit, source), weight in np.ndenumerate(table):
             side = 0.9 * np.sqrt(abs(weight) / largest)
             corner = (left + source - side / 2, unit - side / 2)
             ax.add_patch(patches.Rectangle(corner, side, side, color=COLOURS[int(weight < 0)], linewidth=0))
-        inputs = table.shape[1] - 1
-        ticks |= {left + i: str(i) for i in range(0, inputs, 1 + inputs // 12)} | {left + inputs: "θ"}
-        ax.text(left + inputs / 2, -0.7, f"layer {number}", ha="center")
-        left += inputs + 2
+        inputs, width = np.shape(weights)[1], table.shape[1]
+        ticks |= {left + i: str(i) for i in range(0, inputs, 1 + inputs // 12)}
+        ticks |= {left + i: "θ" for i in range(inputs, width)}
+        ax.text(left + (width - 1) / 2, -0.7, f"layer {number}", ha="center")
+        left += width + 1
     ax.set_xticks(list(ticks), list(ticks.values()))
     units = max(map(len, tables))
     ax.set_yticks(range(0, units, 1 + units // 12))
