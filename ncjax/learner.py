@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from ncjax.storage import stored
-from ncjax.trees import STATIC, Tree, is_array, is_real
+from ncjax.trees import STATIC, Tree, is_array, is_real, shapes
 
 Patterns = tuple[Any, ...]
 """Arrays with a pattern in each row."""
@@ -93,9 +94,8 @@ class Form:
     @classmethod
     def split(cls, params: Tree) -> tuple["Form", Tree, list[Any]]:
         leaves, structure = jax.tree.flatten(params)
-        form = cls(
-            structure, tuple(_TRAINED if is_real(a) else _CARRIED if is_array(a) else a for a in leaves)
-        )
+        kinds = (_TRAINED if is_real(a) else _CARRIED if is_array(a) else a for a in leaves)
+        form = cls(structure, tuple(kinds))
         return form, *form.parts(leaves)
 
     def parts(self, leaves: Sequence[Any]) -> tuple[Tree, list[Any]]:
@@ -106,6 +106,28 @@ class Form:
     def join(self, trained: Tree, carried: Sequence[Any]) -> Tree:
         arrays = {id(_TRAINED): iter(jax.tree.leaves(trained)), id(_CARRIED): iter(carried)}
         return self.structure.unflatten([next(arrays[id(a)]) if id(a) in arrays else a for a in self.leaves])
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Those of a model's parameters: the form, and the trained and the carried arrays."""
+
+    form: Form
+    params: tuple[Tree, list[Any]]
+
+    @classmethod
+    def of(cls, params: Tree) -> "Shapes":
+        form, trained, carried = Form.split(params)
+        return cls(form, shapes((trained, carried)))
+
+    @property
+    def dtype(self) -> Any:
+        """That of the errors."""
+        return np.result_type("f", *(a.dtype for a in jax.tree.leaves(self.params[0]) if a.dtype.kind == "f"))
+
+    @property
+    def weights(self) -> int:
+        return sum(a.size for a in jax.tree.leaves(self.params[0]))
 
 
 class Batch(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from ncjax.kernel.vmap import kernelized
+from ncjax.learner import Shapes
 from ncjax.noise import Noise
 from ncjax.runtime import devices as machine
 from ncjax.runtime import plan
 from ncjax.runtime.frozen import freeze
-from ncjax.runtime.jobs import Shapes
 from ncjax.runtime.programs import Program, program
 from ncjax.runtime.varied import Varied, first_of
 from ncjax.training.checks import Reading

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ncjax.learner import Shapes
 from ncjax.noise import Noise
 from ncjax.rules.foreign import probes
 from ncjax.runtime.calls import Calls
-from ncjax.runtime.jobs import Shapes
 from ncjax.runtime.ledger import Ledger
 from ncjax.runtime.plan import Plan, occupants
 from ncjax.runtime.workers import Task

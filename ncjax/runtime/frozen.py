@@ -41,9 +41,8 @@ def freeze(tree: Tree, narrow: bool = True) -> tuple[Frozen, list[Any]]:
     """With `narrow`, Python's and NumPy's numbers get the types that JAX would give them."""
     leaves, structure = jax.tree.flatten(tree)
     others = [None if isinstance(a, _NUMBERS) else a for a in leaves]
-    return Frozen(structure, others), [
-        _narrowed(a) if narrow else a for a in leaves if isinstance(a, _NUMBERS)
-    ]
+    numbers = [_narrowed(a) if narrow else a for a in leaves if isinstance(a, _NUMBERS)]
+    return Frozen(structure, others), numbers
 
 
 def _narrowed(number: Any) -> Any:

@@ -1,8 +1,7 @@
 """From the model, rule and options that a user passes to a `Job`."""
 
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax.tree_util import Partial
 from ncjax.arguments import number, one_of, whole_number
 from ncjax.data.sources import narrowed
 from ncjax.kernel.vmap import options as kernel_options
-from ncjax.learner import Form, Learner, Trainee
+from ncjax.learner import Form, Learner, Shapes, Trainee
 from ncjax.network.learner import underlying
 from ncjax.network.network import Layer, Network, as_params, init
 from ncjax.rules.rule import Rule
@@ -22,7 +21,7 @@ from ncjax.runtime.sets import Sources, pattern_of
 from ncjax.stop import as_criteria
 from ncjax.training.job import Init, Job
 from ncjax.training.schedule import Schedule
-from ncjax.trees import Tree, is_array, is_finite, is_traced, shapes
+from ncjax.trees import Tree, is_array, is_finite, is_traced
 
 _MOST = 10**8
 _PIECE, _CACHED_PIECE, _SMALL = 2048, 32, 20_000
@@ -42,13 +41,9 @@ class Options(NamedTuple):
     """The epochs of the whole run, if this is only a part of it."""
 
     @classmethod
-    def of(
-        cls, epochs: Any, check_every: Any, stop: Any, record: Any, shuffle: Any, reduction: Any
-    ) -> "Options":
+    def of(cls, epochs: Any, check_every: Any, stop: Any, record: Any, shuffle: Any, reduction: Any) -> Self:
         if record is not None and not callable(record):
-            raise TypeError(
-                f"record must be a function of a Check, such as lambda c: c.params, not {record!r}."
-            )
+            raise TypeError(f"record must be a function of a Check, like lambda c: c.params, not {record!r}.")
         if not isinstance(shuffle, bool | np.bool_):
             raise TypeError(f"shuffle must be True or False, not {shuffle!r}.")
         reduction = one_of("reduction", reduction, ("sum", "mean"))
@@ -64,30 +59,8 @@ def require_model(net: Any) -> Network | Learner:
     return underlying(net)
 
 
-@dataclass(frozen=True)
-class Shapes:
-    """Those of a model's parameters: the form, and the trained and the carried arrays."""
-
-    form: Form
-    params: tuple[Tree, list[Any]]
-
-    @classmethod
-    def of(cls, params: Tree) -> "Shapes":
-        form, trained, carried = Form.split(params)
-        return cls(form, shapes((trained, carried)))
-
-    @property
-    def dtype(self) -> Any:
-        """That of the errors."""
-        return np.result_type("f", *(a.dtype for a in jax.tree.leaves(self.params[0]) if a.dtype.kind == "f"))
-
-    @property
-    def weights(self) -> int:
-        return sum(a.size for a in jax.tree.leaves(self.params[0]))
-
-
 class Sealed(NamedTuple):
-    """A model for training."""
+    """A model whose functions have been traced, so that it is a pytree of numbers."""
 
     init: Init
     learner: Trainee
@@ -95,35 +68,28 @@ class Sealed(NamedTuple):
 
 
 class Start(NamedTuple):
-    """`params` replace the random start. Those of a run that is `resumed` do so if their types differ."""
+    """Where the weights come from. A `resumed` run's give only their shapes and types: it brings its own."""
 
-    init_scale: Any
-    params: Tree
-    resumed: Tree
+    init_scale: Any = None
+    params: Tree = None
+    resumed: Tree = None
 
 
 def sealed_model(
-    key: jax.Array,
-    net: Network | Learner,
-    made: Network | Learner,
-    start: Start,
-    sets: Sources,
-    has_labels: bool,
+    key: jax.Array, net: Network | Learner, given: Any, start: Start, sources: Sources, has_labels: bool
 ) -> Sealed:
-    """`made` is what the user passed, of which `net` may be the network."""
+    """`given` is what the user passed, of which `net` may be the network, with a sweep's own layers."""
     if isinstance(net, Network):
-        _require_small(net, max(len(source) for source in sets if source is not None))
-    begin, found = _sealed_start(key, net, start)
-    if not 0 < found.weights <= _MOST:
-        raise ValueError(
-            f"The parameters have {found.weights:,} floating-point numbers: give 1 to {_MOST:,}."
-        )
+        _require_small(net, max(len(source) for source in sources if source is not None))
+    begin, shapes = _sealed_start(key, net, start)
+    if not 0 < (count := shapes.weights) <= _MOST:
+        raise ValueError(f"The parameters have {count:,} floating-point numbers: give 1 to {_MOST:,}.")
     if isinstance(net, Network):
-        return Sealed(begin, sealing.sealed_network(net, made, found.dtype, has_labels), found)
-    pattern, held_out = pattern_of(sets[0]), pattern_of(sets[1] or sets[0])
+        return Sealed(begin, sealing.sealed_network(net, given, shapes.dtype, has_labels), shapes)
+    pattern, held_out = pattern_of(sources[0]), pattern_of(sources[1] or sources[0])
     if held_out != pattern:
         raise ValueError(f"validation has patterns of {held_out}, but data of {pattern}: make them alike.")
-    return Sealed(begin, sealing.sealed_learner(net, found.form, found.params, pattern, found.dtype), found)
+    return Sealed(begin, sealing.sealed_learner(net, shapes, pattern), shapes)
 
 
 def _sealed_start(key: jax.Array, net: Network | Learner, start: Start) -> tuple[Init, Shapes]:
@@ -131,12 +97,13 @@ def _sealed_start(key: jax.Array, net: Network | Learner, start: Start) -> tuple
     require_one_start(params is not None, scale is not None)
     if isinstance(net, Learner) and scale is not None:
         raise ValueError("init_scale is for a Network: give a Learner's init the scale.")
-    begin, found = _random_start(key, net, scale) if params is None else _given_start(net, params)
+    begin, shapes = _random_start(key, net, scale) if params is None else _given_start(net, params)
     if resumed is None:
-        return begin, found
-    resumed = resumed if isinstance(net, Network) else _restructured(resumed, found.form)
-    given = _given_start(net, resumed, must_be_finite=False)
-    return (begin, found) if given[1] == found else given
+        return begin, shapes
+    resumed = resumed if isinstance(net, Network) else _restructured(resumed, shapes.form)
+    old_begin, old_shapes = _given_start(net, resumed, must_be_finite=False)
+    # The first is preferred because its program has been compiled already.
+    return (begin, shapes) if old_shapes == shapes else (old_begin, old_shapes)
 
 
 def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[Init, Shapes]:
@@ -145,14 +112,14 @@ def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[I
         layers = tuple(Layer(like(s), like(s[:1]) if net.thresholds else None) for s in net.shapes)
         scale = None if scale is None else number("init_scale", scale)
         return Partial(_uniform, Network(net.sizes, thresholds=net.thresholds), scale), Shapes.of(layers)
-    found = []
+    shapes = []
 
     def begin(key: jax.Array) -> Tree:
         params = init(key, net, scale) if isinstance(net, Network) else net.init(key)
-        found.append(Shapes.of(params))
+        shapes.append(Shapes.of(params))
         return Form.split(params)[1:]
 
-    return Lifted.of(begin, key), found[0]
+    return Lifted.of(begin, key), shapes[0]
 
 
 def _uniform(net: Network, scale: Any, key: jax.Array) -> Tree:
@@ -192,41 +159,35 @@ def _require_small(net: Network, patterns: int) -> None:
 
 def require_one_start(has_params: bool, has_scale: bool) -> None:
     if has_params and has_scale:
-        raise ValueError(
-            "init_scale is the size of random weights, which params replaces: pass only one of them."
-        )
+        raise ValueError("init_scale is the size of random weights, which params replaces: pass only one.")
 
 
-def job_without_rule(key: jax.Array, model: Sealed, sets: Sources, batch_size: Any, options: Options) -> Job:
-    if sets[1] is None and any(criterion.needs_validation for criterion in options.criteria):
+def bare_job(key: jax.Array, model: Sealed, sources: Sources, batch_size: Any, options: Options) -> Job:
+    """The job without its rule, criteria and `record`, which cannot be traced until the rest is known."""
+    train, validation = sources
+    if validation is None and any(criterion.needs_validation for criterion in options.criteria):
         raise ValueError("generalization_loss, quotient and up watch the validation error: pass validation=.")
     has_kernel = devices.default().platform == "cpu" and not kernel_options.value.plain
-    batch_size = len(sets[0]) if batch_size is None else whole_number("batch_size", batch_size, 1)
+    batch_size = len(train) if batch_size is None else whole_number("batch_size", batch_size, 1)
     return Job(
         key=key,
         seed=None,
         init=model.init,
         learner=model.learner,
         rule=None,
-        train=sets[0],
-        validation=sets[1],
+        train=train,
+        validation=validation,
         criteria=(),
         record=None,
         epochs=np.int32(options.schedule.epochs),
         horizon=np.int32(options.horizon or options.schedule.epochs),
-        batch_size=min(batch_size, len(sets[0])),
+        batch_size=min(batch_size, len(train)),
         piece=_CACHED_PIECE if has_kernel and model.shapes.weights <= _SMALL else _PIECE,
         checks_every_epoch=options.schedule.every == 1,
         shuffle=options.shuffle,
         reduction=options.reduction,
         dtype=model.shapes.dtype,
     )
-
-
-def watched(job: Job, found: Shapes, options: Options, net: Any) -> Job:
-    """With its criteria and its `record`."""
-    job = replace(job, criteria=options.criteria, record=options.record)
-    return sealing.with_sealed_watchers(job, found.form, found.params, net)
 
 
 def is_rule(rule: Any) -> bool:

@@ -52,22 +52,16 @@ def _code(closed: Any, numbers: list[ArrayLike] | None) -> _Code:
             return constant(atom.val, atom.aval, lift and np.asarray(atom.val).dtype.kind in "fi")
         return known[atom]
 
+    def step(equation: JaxprEqn) -> _Step:
+        lifts_all = equation.primitive.name not in _SPECIALISED
+        operands = [operand(a, lifts_all or i == 0) for i, a in enumerate(equation.invars)]
+        return _Step(equation, operands, [_code(branch, numbers) for branch in _branches(equation)])
+
     known = {v: constant(a, v.aval, True) for v, a in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
     inputs = [v for v in (*jaxpr.constvars, *jaxpr.invars) if v not in known]
     outputs = [v for equation in jaxpr.eqns for v in equation.outvars]
     known |= {v: ("values", i) for i, v in enumerate(inputs + outputs)}
-    steps = [
-        _Step(
-            equation,
-            [
-                operand(a, not i or equation.primitive.name not in _SPECIALISED)
-                for i, a in enumerate(equation.invars)
-            ],
-            [_code(branch, numbers) for branch in _branches(equation)],
-        )
-        for equation in jaxpr.eqns
-    ]
-    return _Code([v.aval for v in inputs], steps, list(map(operand, jaxpr.outvars)))
+    return _Code([v.aval for v in inputs], list(map(step, jaxpr.eqns)), list(map(operand, jaxpr.outvars)))
 
 
 def _branches(equation: JaxprEqn) -> Sequence[ClosedJaxpr]:
@@ -78,11 +72,10 @@ def _branches(equation: JaxprEqn) -> Sequence[ClosedJaxpr]:
 
 def _run(code: _Code, numbers: Sequence[ArrayLike], *args: ArrayLike) -> list[ArrayLike]:
     values = list(args)
+    places = {"values": values, "numbers": numbers}
 
     def read(operands: list[Operand]) -> list[Any]:
-        return [
-            a if kind == "fixed" else (values if kind == "values" else numbers)[a] for kind, a in operands
-        ]
+        return [a if kind == "fixed" else places[kind][a] for kind, a in operands]
 
     for equation, operands, branches in code.steps:
         inputs, calls = read(operands), [partial(_run, branch, numbers) for branch in branches]
@@ -146,7 +139,7 @@ def _jaxpr_identity(jaxpr: Any) -> Hashable:
 
 
 @dataclass(frozen=True, eq=False)
-class _Form:
+class _Trace:
     code: _Code
     results: Tree
 
@@ -155,7 +148,7 @@ class _Form:
         return identity((self.code, jax.tree.structure(self.results)))
 
 
-identity.register(_Form, lambda form: form.identity)
+identity.register(_Trace, lambda trace: trace.identity)
 
 
 @jax.tree_util.register_dataclass
@@ -164,7 +157,7 @@ class Lifted:
     """Stands in for a function, on arguments of fixed shapes. It is a pytree whose leaves are the numbers."""
 
     numbers: list[ArrayLike]
-    form: _Form = field(metadata={"static": True})
+    trace: _Trace = field(metadata={"static": True})
 
     @classmethod
     def of(cls, function: Callable[..., Tree], *args: Tree) -> "Lifted":
@@ -174,20 +167,19 @@ class Lifted:
             lambda *flat: function(*jax.tree.unflatten(structure, flat)), return_shape=True
         )(*leaves)
         numbers: list[ArrayLike] = []
-        return cls(numbers, _Form(_code(closed, numbers), results))
+        return cls(numbers, _Trace(_code(closed, numbers), results))
 
     @property
     def results(self) -> Tree:
         """The shapes and types that a call returns."""
-        return self.form.results
+        return self.trace.results
 
     @property
     def arity(self) -> int:
-        return len(self.form.code.types)
+        return len(self.trace.code.types)
 
     def __call__(self, *args: Tree) -> Tree:
-        typed = zip(jax.tree.leaves(args), self.form.code.types, strict=True)
+        typed = zip(jax.tree.leaves(args), self.trace.code.types, strict=True)
         inputs = [a if is_array(a) and a.dtype == t.dtype else jnp.asarray(a, t.dtype) for a, t in typed]
-        return jax.tree.unflatten(
-            jax.tree.structure(self.results), _run(self.form.code, self.numbers, *inputs)
-        )
+        outputs = _run(self.trace.code, self.numbers, *inputs)
+        return jax.tree.unflatten(jax.tree.structure(self.results), outputs)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from ncjax.learner import Form, Learner, OwnTrainee, Patterns, key_parameter, with_key
+from ncjax.learner import Learner, OwnTrainee, Patterns, Shapes, key_parameter, with_key
 from ncjax.network import passes
 from ncjax.network.activations import Activation
 from ncjax.network.learner import NetworkLearner
@@ -20,7 +20,7 @@ from ncjax.noise import Noise
 from ncjax.rules import foreign
 from ncjax.rules.rule import Rule, Supplied
 from ncjax.runtime.lifting import Lifted
-from ncjax.stop import Check
+from ncjax.stop import Check, Criterion
 from ncjax.training.epoch import first_batch
 from ncjax.training.job import Job
 from ncjax.training.update import BatchError
@@ -39,33 +39,32 @@ def _a_key() -> jax.Array:
     return jax.random.key(0, impl="threefry2x32")
 
 
-def sealed_network(net: Network, made: Network | Learner, dtype: Any, has_labels: bool) -> NetworkTrainee:
-    """`net`, to learn as `made` does. A user's units are traced on one number, and a loss on one pattern."""
+def sealed_network(net: Network, given: Network | Learner, dtype: Any, has_labels: bool) -> NetworkTrainee:
+    """`net`, to learn as `given` does. A user's units are traced on one number, and a loss on one pattern."""
     one, outputs = _shape((), dtype), _shape(net.sizes[-1:], dtype)
-    functions: dict[str, dict[str, Callable[..., jax.Array]]] = {}
-    bare = {"slope": 1.0, "init": None}
-    for name, part in vars(net).items():
+
+    def sealed(part: Activation | Loss) -> dict[str, Callable[..., jax.Array]]:
         if isinstance(part, Loss):
-            pair = Lifted.of(part.function, outputs, outputs), Lifted.of(part.derivative, outputs, outputs)
-            functions[name] = dict(zip(("function", "derivative"), pair))
-        elif isinstance(part, Activation):
-            pair = Lifted.of(part.function, one), Lifted.of(part.derivative, one, one)
-            functions[name] = {k: Partial(_everywhere, f) for k, f in zip(("function", "derivative"), pair)}
-        if name in functions:
-            bare[name] = replace(part, function=None, derivative=None)
-    deltas = made.deltas_for(net) if isinstance(made, NetworkLearner) else Partial(passes.deltas)
-    shape = Network.restored(**vars(net) | bare)
-    return NetworkTrainee(
-        net.slope, functions, deltas, shape, dtype, has_labels, getattr(made, "draws", False)
-    )
+            f, df = Lifted.of(part.function, outputs, outputs), Lifted.of(part.derivative, outputs, outputs)
+            return {"function": f, "derivative": df}
+        f, df = Lifted.of(part.function, one), Lifted.of(part.derivative, one, one)
+        return {"function": Partial(_everywhere, f), "derivative": Partial(_everywhere, df)}
+
+    own: Tree = {name: part for name, part in vars(net).items() if isinstance(part, Activation | Loss)}
+    functions = {name: sealed(part) for name, part in own.items()}
+    emptied = {name: replace(part, function=None, derivative=None) for name, part in own.items()}
+    shape = Network.restored(**vars(net) | emptied | {"slope": 1.0, "init": None})
+    deltas = given.deltas_for(net) if isinstance(given, NetworkLearner) else Partial(passes.deltas)
+    draws = isinstance(given, NetworkLearner) and given.draws
+    return NetworkTrainee(net.slope, functions, deltas, shape, dtype, has_labels, draws)
 
 
 def _everywhere(function: Lifted, *arrays: jax.Array) -> jax.Array:
     return jnp.vectorize(lambda *numbers: function(*numbers).reshape(()))(*arrays)
 
 
-def sealed_learner(learner: Learner, form: Form, params: Tree, pattern: Patterns, dtype: Any) -> OwnTrainee:
-    """`params` has the shapes of the trained arrays, and then of the carried ones."""
+def sealed_learner(learner: Learner, model: Shapes, pattern: Patterns) -> OwnTrainee:
+    form, params, dtype = model.form, model.params, model.dtype
     draws = bool(key_parameter(learner.error) or key_parameter(learner.gradient))
     arguments = *params, pattern, key_shape() if draws else None
     is_quiet = getattr(key_parameter(learner.error), "default", ...) is None
@@ -79,14 +78,15 @@ def sealed_learner(learner: Learner, form: Form, params: Tree, pattern: Patterns
         return jnp.asarray(value, dtype).reshape(())
 
     def gradient(trained: Tree, carried: list[Any], pattern: Patterns, key: jax.Array | None) -> Tree:
-        found = with_key(learner.gradient, form.join(trained, carried), pattern, key)
-        found, (wanted, structure) = list(filter(is_real, jax.tree.leaves(found))), jax.tree.flatten(trained)
-        if [a.shape for a in found] != [a.shape for a in wanted]:
-            raise ValueError(
-                f"A Learner's gradient must have the parameters' shapes, {[a.shape for a in wanted]}, "
-                f"not {[a.shape for a in found]}."
-            )
-        return cast_like(jax.tree.unflatten(structure, found), trained)
+        grads = with_key(learner.gradient, form.join(trained, carried), pattern, key)
+        leaves = list(filter(is_real, jax.tree.leaves(grads)))
+        got, wanted = [a.shape for a in leaves], [a.shape for a in jax.tree.leaves(trained)]
+        if got != wanted:
+            raise ValueError(f"A Learner's gradient must have the parameters' shapes, {wanted}, not {got}.")
+        return cast_like(jax.tree.unflatten(jax.tree.structure(trained), leaves), trained)
+
+    def quiet(trained: Tree, carried: list[Any], pattern: Patterns, _: jax.Array | None) -> jax.Array:
+        return error(trained, carried, pattern, None)
 
     def miss(trained: Tree, carried: list[Any], pattern: Patterns) -> jax.Array | None:
         if learner.outputs is None or len(pattern) != 2:
@@ -95,12 +95,12 @@ def sealed_learner(learner: Learner, form: Form, params: Tree, pattern: Patterns
 
     sealed_miss = Lifted.of(miss, *params, pattern)
     return OwnTrainee(
-        Lifted.of(error, *arguments),
-        Lifted.of(lambda w, c, pattern, _: error(w, c, pattern, None), *arguments) if is_quiet else None,
-        None if learner.differentiates else Lifted.of(gradient, *arguments),
-        None if sealed_miss.results is None else sealed_miss,
-        None,
-        draws,
+        error=Lifted.of(error, *arguments),
+        quiet=Lifted.of(quiet, *arguments) if is_quiet else None,
+        gradient=None if learner.differentiates else Lifted.of(gradient, *arguments),
+        miss=None if sealed_miss.results is None else sealed_miss,
+        carried=None,
+        draws=draws,
     )
 
 
@@ -131,12 +131,12 @@ class _WantsValueFn(Exception):
     pass
 
 
-def sealed_rule(job: Job, params: Tree, rule: Rule) -> Rule | SealedRule:
-    if _is_ours(rule.init) and _is_ours(rule.update):  # These are pytrees of numbers already.
-        return jax.tree.map(
-            lambda a: Lifted.of(a, _COUNT) if _is_schedule(a) else a, rule, is_leaf=_is_schedule
-        )
-    trained, value, init = params[0], _shape((), job.dtype), Lifted.of(rule.init, params[0])
+def sealed_rule(job: Job, model: Shapes, rule: Rule) -> Rule | SealedRule:
+    """The rule as a pytree, whose leaves are its numbers, such as η. Ours are one, but for any schedule."""
+    if _is_ours(rule.init) and _is_ours(rule.update):
+        leaves, structure = jax.tree.flatten(rule, _is_schedule)
+        return jax.tree.unflatten(structure, [Lifted.of(a, _COUNT) if _is_schedule(a) else a for a in leaves])
+    (trained, carried), value = model.params, _shape((), job.dtype)
 
     def absent(_: Tree) -> jax.Array:
         raise _WantsValueFn
@@ -146,7 +146,7 @@ def sealed_rule(job: Job, params: Tree, rule: Rule) -> Rule | SealedRule:
             return Lifted.of(partial(foreign.step, rule, value_fn=absent), trained, state, trained, value)
         except _WantsValueFn:
             with jax.numpy_dtype_promotion("standard"):
-                value_fn = jax.eval_shape(_value_fn, job, params[1])
+                value_fn = jax.eval_shape(_value_fn, job, carried)
                 return Lifted.of(partial(foreign.step, rule), trained, state, trained, value, value_fn)
 
     def start(like: Tree, params: Tree) -> Tree:
@@ -155,10 +155,13 @@ def sealed_rule(job: Job, params: Tree, rule: Rule) -> Rule | SealedRule:
 
         return jax.tree.map(cast, rule.init(params), like, is_leaf=lambda node: isinstance(node, Supplied))
 
+    init = Lifted.of(rule.init, trained)
     while True:  # Until the state can hold what an update makes of it.
-        sample = step(state := _supplied(job, init.results))
-        if jax.tree.leaves(wider := foreign.widened(state, sample.results[1])) == jax.tree.leaves(state):
-            return SealedRule(init, sample)
+        state = _supplied(job, init.results)
+        update = step(state)
+        wider = foreign.widened(state, update.results[1])
+        if jax.tree.leaves(wider) == jax.tree.leaves(state):
+            return SealedRule(init, update)
         init = Lifted.of(partial(start, wider), trained)
 
 
@@ -181,19 +184,21 @@ def _supplied(job: Job, state: Tree) -> Tree:
     return shapes(map_nodes(lambda _: Supplied(job.key, _COUNT), state, Supplied))
 
 
-def with_sealed_watchers(job: Job, form: Form, params: Tree, net: Any) -> Job:
-    """With `record` and the user's own criteria sealed. They see the model as the user does."""
-    if job.record is None and not any(callable(each.limit) for each in job.criteria):
-        return job
-    state = _supplied(job, jax.eval_shape(lambda rule, w: rule.init(w), job.rule, params[0]))
+def sealed_watchers(job: Job, model: Shapes, criteria: tuple[Criterion, ...], record: Any, net: Any) -> Tree:
+    """The job's `criteria` and `record`, by name. The user's own functions see the model as the user does."""
+    if record is None and not any(callable(each.limit) for each in criteria):
+        return {"criteria": criteria, "record": None}
+    trained, carried = model.params
+    state = _supplied(job, jax.eval_shape(lambda rule, w: rule.init(w), job.rule, trained))
     error, has_miss = _shape((), job.dtype), getattr(job.learner, "miss", True)
     errors = error, None if job.validation is None else error, error if has_miss else None
-    check = Check(job.learner.carrying(params[1]), params, state, _COUNT, *errors)
+    example = Check(job.learner.carrying(carried), model.params, state, _COUNT, *errors)
+
+    def shown(check: Check) -> Check:
+        return check._replace(net=check.net.net or net, params=model.form.join(*check.params))
 
     def sealed(watcher: Callable[[Check], Tree]) -> Lifted:
-        return Lifted.of(
-            lambda c: watcher(c._replace(net=c.net.net or net, params=form.join(*c.params))), check
-        )
+        return Lifted.of(lambda check: watcher(shown(check)), example)
 
-    criteria = tuple(replace(c, limit=sealed(c.limit)) if callable(c.limit) else c for c in job.criteria)
-    return replace(job, criteria=criteria, record=job.record and sealed(job.record))
+    criteria = tuple(replace(c, limit=sealed(c.limit)) if callable(c.limit) else c for c in criteria)
+    return {"criteria": criteria, "record": record and sealed(record)}

@@ -42,8 +42,15 @@ def _sampled(stream: Stream, key: jax.Array) -> Patterns:
 def sources(train: Set, validation: Set | None) -> Sources:
     if isinstance(train, Dataset) and isinstance(validation, Dataset):
         train.schema.require_same(validation.schema, "validation")
-    held_out = as_table(validation, "validation") if isinstance(validation, Dataset) else validation
-    return as_table(train, "data") if isinstance(train, Dataset) else train, held_out
+
+    def source(given: Any, name: str) -> Any:
+        return as_table(given, name) if isinstance(given, Dataset) else given
+
+    return source(train, "data"), source(validation, "validation")
+
+
+def has_labels(data: Set) -> bool:
+    return isinstance(data, Dataset) and data.d is None
 
 
 def require_fit(net: Network | Learner | None, train: Set, validation: Set | None) -> None:
@@ -51,10 +58,8 @@ def require_fit(net: Network | Learner | None, train: Set, validation: Set | Non
         return
     for data, name in ((train, "data"), (validation, "validation")):
         if isinstance(data, Stream):
-            if len(pattern := pattern_of(data)) != 2:
-                raise ValueError(
-                    f"A Network needs patterns (x, d), but {name} samples {len(pattern)} array(s)."
-                )
+            if (count := len(pattern := pattern_of(data))) != 2:
+                raise ValueError(f"A Network needs patterns (x, d), but {name} samples {count} array(s).")
             coding.require_fit(net, dataset(*(np.zeros((1, *a.shape)) for a in pattern)), name)
         elif isinstance(data, Dataset):
             if data.d is not None:

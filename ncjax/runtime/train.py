@@ -9,13 +9,13 @@ import numpy as np
 
 from ncjax.arguments import random_key
 from ncjax.data.dataset import Dataset
-from ncjax.learner import Learner
+from ncjax.learner import Learner, Shapes
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network
 from ncjax.runtime import devices, jobs, sets
 from ncjax.runtime.cohort import Cohort
 from ncjax.runtime.driver import drive, require_room
-from ncjax.runtime.sealing import sealed_rule
+from ncjax.runtime.sealing import sealed_rule, sealed_watchers
 from ncjax.stop import Check
 from ncjax.training.job import Job
 from ncjax.training.resuming import require_resumable
@@ -72,7 +72,7 @@ def train(
     >>> run.model().predict(xor[0]).round().tolist()
     [0.0, 1.0, 1.0, 0.0]
     """
-    key, made, net, rule = random_key(key), net, jobs.require_model(net), jobs.as_rule(rule)
+    key, given, net, rule = random_key(key), net, jobs.require_model(net), jobs.as_rule(rule)
     if resume is not None:
         if not isinstance(resume, Run) or np.ndim(resume.epochs):
             raise TypeError("resume must be one network's Run, from nc.train, nc.load(path) or result[i].")
@@ -84,14 +84,12 @@ def train(
     sources, schema = sets.sources(data, validation), getattr(data, "schema", None)
     sets.require_fit(net, data, validation)
     start = jobs.Start(init_scale, params, resume and resume.last_params)
-    model = jobs.sealed_model(
-        key, net, made, start, sources, schema is not None and schema.classes is not None
-    )
+    model = jobs.sealed_model(key, net, given, start, sources, sets.has_labels(data))
     if isinstance(net, Network) and isinstance(data, Dataset) and params is None and resume is None:
         warn_if_saturated(net, data.x, init_scale)
-    job = jobs.job_without_rule(key, model, sources, batch_size, options)
-    job = replace(job, rule=sealed_rule(job, model.shapes.params, rule))
-    job = jobs.watched(job, model.shapes, options, net)
+    job = jobs.bare_job(key, model, sources, batch_size, options)
+    job = replace(job, rule=sealed_rule(job, model.shapes, rule))
+    job = replace(job, **sealed_watchers(job, model.shapes, options.criteria, record, net))
     if not is_tracing():
         return described(_hosted_run(job, model.shapes, options.schedule, resume, progress), net, schema)
     if resume is not None:
@@ -100,13 +98,12 @@ def train(
         return described(whole_run(job, options.schedule, model.shapes.form, resume), net, schema)
 
 
-def _hosted_run(
-    job: Job, found: jobs.Shapes, schedule: Schedule, resume: Run | None, progress: bool | None
-) -> Run:
+def _hosted_run(job: Job, shapes: Shapes, schedule: Schedule, old: Run | None, progress: bool | None) -> Run:
+    """Outside a trace, the model is trained as a sweep of one member, with its progress bar and Ctrl-C."""
     with jax.set_mesh(None):
-        cohort = Cohort(job, 1, found, schedule, [devices.default()], None)
+        cohort = Cohort(job, 1, shapes, schedule, [devices.default()], None)
         require_room(cohort.result_bytes)
-        drive([cohort], [resume and take(jax.device_get(resume), None)], progress)
+        drive([cohort], [old and take(jax.device_get(old), None)], progress)
     run = take(cohort.ledger.run(), 0)
     leaves, structure = jax.tree.flatten(run)
     placed = iter(jax.device_put(list(filter(is_array, leaves))))

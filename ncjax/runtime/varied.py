@@ -11,9 +11,10 @@ from ncjax.trees import T, Tree
 
 @dataclass(frozen=True, eq=False)
 class Varied:
+    """Member i has the value `table[rows[i]]`."""
+
     table: np.ndarray
     rows: np.ndarray
-    """Each member's."""
 
     @classmethod
     def of(cls, leaf: Tree, members: int) -> "Varied":
@@ -32,10 +33,9 @@ def first_of(tree: T) -> T:
 
 def joined(leaves: Sequence[Tree], sizes: Sequence[int]) -> Tree:
     """One leaf for several groups of members, of these sizes, from each group's."""
-    is_shared = not any(isinstance(a, Varied) for a in leaves)
-    if len(leaves) == 1 or (
-        is_shared and all(a is leaves[0] or np.array_equal(a, leaves[0]) for a in leaves)
-    ):
+    if len(leaves) == 1:
+        return leaves[0]
+    if all(not isinstance(a, Varied) and (a is leaves[0] or np.array_equal(a, leaves[0])) for a in leaves):
         return leaves[0]
     parts = list(map(Varied.of, leaves, sizes))
     starts = np.cumsum([0, *(len(part.table) for part in parts)])

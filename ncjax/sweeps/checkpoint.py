@@ -42,9 +42,8 @@ def claimed(path: storage.PathLike) -> Iterator[Path]:
                 f"Another sweep is using the checkpoint {path}: wait for it to end, or choose another path."
             ) from None
         except OSError as error:
-            raise type(error)(
-                f"Cannot write the checkpoint {path} ({error.strerror}): choose another path."
-            ) from error
+            message = f"Cannot write the checkpoint {path} ({error.strerror}): choose another path."
+            raise type(error)(message) from error
         yield file
 
 
@@ -67,7 +66,7 @@ class Checkpoint:
         saved = storage.load(self._path)
         if not isinstance(saved, dict) or not saved.keys() >= {"job", "sweep"}:
             raise ValueError(f"{self._path} is not a checkpoint of a sweep: choose another path.")
-        if differing := [name for name, digest in self._job.items() if saved["job"].get(name) != digest]:
+        if differing := [name for name, now in self._job.items() if saved["job"].get(name) != now]:
             raise ValueError(
                 f"{self._path} is the checkpoint of another job: it differs in {'; '.join(differing)}. "
                 "Choose another path, or delete the file. For more epochs, or after a library upgrade, "

@@ -1,5 +1,6 @@
 """From a sweep's arguments to its jobs. Members are split by their data, then by model, then by rule."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -9,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.data.dataset import Dataset
-from ncjax.learner import Learner
+from ncjax.learner import Learner, Shapes
 from ncjax.network.network import Network
 from ncjax.runtime import jobs, sets
-from ncjax.runtime.sealing import sealed_rule
+from ncjax.runtime.sealing import sealed_rule, sealed_watchers
 from ncjax.runtime.varied import Varied, of_members
 from ncjax.sweeps import members
 from ncjax.sweeps.members import Recipe
@@ -22,13 +22,16 @@ from ncjax.sweeps.variation import Row, Variant, example, merged, padded, varian
 from ncjax.training.job import Job
 from ncjax.trees import Tree, is_traced
 
+_RESUMED = "part of the sweep to resume"
+"""A column under a name that no function can have as a parameter."""
+
 
 class Part(NamedTuple):
     """Members that share a program."""
 
     members: np.ndarray
     job: Job
-    shapes: jobs.Shapes
+    shapes: Shapes
 
 
 @dataclass(frozen=True)
@@ -55,20 +58,15 @@ class Jobs:
 
     def __post_init__(self) -> None:
         self._rule_names = members.rule_names(self.make_rule, self.columns, self.recipes)
-        taken = {name for recipe in self.recipes.values() for name in recipe.names(self.columns)} - {
-            "seed",
-            "fold",
-        }
-        self.own = {
-            name: self.columns[name] for name in members.OWN_NAMES if name in self.columns.keys() - taken
-        }
+        named = {name for recipe in self.recipes.values() for name in recipe.names(self.columns)}
+        left = self.columns.keys() - (named - {"seed", "fold"})
+        self.own = {name: self.columns[name] for name in members.OWN_NAMES if name in left}
         """The settings to which the sweep gives a meaning of its own."""
         self.nets, self.schemas = np.empty((2, len(self.seeds)), object)
         self.first_net = jobs.require_model(self._net(0))
 
     def parts(self) -> Iterator[Part]:
-        columns = self._columns(("data", "validation"), ("fold", "patterns"))
-        for data in merged(padded(variants(self._sets, columns, len(self.seeds), jnp.result_type(float)))):
+        for data in self._data():
             known = data.notes if self.recipes["data"].is_function else data.notes[:1]
             self.schemas[data.members] = [getattr(train, "schema", None) for train, _ in known]
             for model in self._models(data):
@@ -80,13 +78,16 @@ class Jobs:
         return self.recipes["net"](row_of(self._columns(("net",), ()), member))
 
     def _columns(self, recipes: tuple[str, ...], own: tuple[str, ...]) -> Columns:
+        """Those that these recipes name, and these of the sweep's own."""
         named = [self.recipes[name].columns(self.columns, self.seeds) for name in recipes]
-        return {n: c for each in named for n, c in each.items()} | {
-            n: self.own[n] for n in own if n in self.own
-        }
+        return dict(ChainMap({name: self.own[name] for name in own if name in self.own}, *named))
 
     def _setting(self, name: str, row: Row) -> Any:
         return row[name] if name in self.own else self.given.get(name)
+
+    def _data(self) -> list[Variant]:
+        columns = self._columns(("data", "validation"), ("fold", "patterns"))
+        return merged(padded(variants(self._sets, columns, len(self.seeds), jnp.result_type(float))))
 
     def _sets(self, row: Row) -> tuple[Tree, Tree]:
         """The sources, and the sets as the user knows them."""
@@ -101,33 +102,29 @@ class Jobs:
             columns[name] = columns[name].astype(float) if columns[name].dtype.kind in "iu" else columns[name]
         resumed = {}
         if self.resume is not None:  # The members of one of its parts have weights of one shape.
-            columns = {n: c for n, c in columns.items() if n != "params"} | {
-                "": self.resume.part[data.members]
-            }
-            firsts = zip(*np.unique(columns[""], return_index=True))
+            columns.pop("params", None)
+            columns[_RESUMED] = self.resume.part[data.members]
+            firsts = zip(*np.unique(columns[_RESUMED], return_index=True))
             resumed = {part: self.resume[data.members[first]].last_params for part, first in firsts}
-        has_labels = isinstance(train := data.notes[0][0], Dataset) and train.d is None
-        make = partial(self._model, example(data.tree), has_labels, resumed)
+        make = partial(self._model, example(data.tree), sets.has_labels(data.notes[0][0]), resumed)
         is_network = isinstance(self.first_net, Network)
         return merged(variants(make, columns, len(data.members), jnp.result_type(float), check=is_network))
 
-    def _model(
-        self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row
-    ) -> tuple[Tree, Tree]:
+    def _model(self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row) -> Tree:
         """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
-        net = jobs.require_model(made := self.recipes["net"](row))
-        net = members.network_for(net, {name: row[name] for name in row if name in self.own})
-        if resumed:
-            start = jobs.Start(None, None, resumed[row[""]])
-        else:
-            start = jobs.Start(self._setting("init_scale", row), self._setting("params", row), None)
-        sealed = jobs.sealed_model(self.key, net, made, start, sources, has_labels)
+        given = self.recipes["net"](row)
+        net = members.network_for(jobs.require_model(given), {n: row[n] for n in row if n in self.own})
+        start = jobs.Start(self._setting("init_scale", row), self._setting("params", row))
+        start = jobs.Start(resumed=resumed[row[_RESUMED]]) if resumed else start
+        sealed = jobs.sealed_model(self.key, net, given, start, sources, has_labels)
+        tree = sealed, _BatchSize(self._setting("batch_size", row))
         if isinstance(net, Network):
-            return (sealed, _BatchSize(self._setting("batch_size", row))), net
+            return tree, net
         has_scalar = any(not a.shape for a in jax.tree.leaves(sealed.shapes.params[0]))
         if has_scalar and is_traced([row[name] for name in self.recipes["net"].names(row)]):
+            # Nobody sees this: `variants` catches it, and calls again with each member's own floats.
             raise TypeError("A traced setting among the parameters would be trained, as a float would not.")
-        return (sealed, _BatchSize(self._setting("batch_size", row))), None if is_traced(row) else net
+        return tree, None if is_traced(row) else net
 
     def _describe(self, rows: np.ndarray, nets: np.ndarray, pairs: np.ndarray) -> None:
         """Keep the members' models, and check a network against each distinct pair of sets."""
@@ -137,26 +134,22 @@ class Jobs:
         for pair in {id(pair): pair for pair in (pairs if differ else pairs[:1])}.values():
             sets.require_fit(nets[0], *example(pair))
 
-    def _with_rules(
-        self, rows: np.ndarray, sources: Tree, model: jobs.Sealed, batch: _BatchSize
-    ) -> Iterator[Part]:
-        """A rule is sealed for one member's job, and then put into that of all."""
-        alone = jobs.job_without_rule(self.key, example(model), example(sources), batch.value, self.options)
-        seed = Varied(*np.unique(self.seeds[rows], return_inverse=True))
-        job = replace(
-            alone, seed=seed, init=model.init, learner=model.learner, train=sources[0], validation=sources[1]
-        )
+    def _with_rules(self, rows: np.ndarray, sources: Tree, model: Tree, batch: _BatchSize) -> Iterator[Part]:
+        """A rule and the watchers are sealed for one member's job, and then put into that of all."""
+        one = jobs.bare_job(self.key, example(model), example(sources), batch.value, self.options)
+        seed, (train, held) = Varied(*np.unique(self.seeds[rows], return_inverse=True)), sources
+        job = replace(one, seed=seed, init=model.init, learner=model.learner, train=train, validation=held)
 
-        def rule(row: Row) -> tuple[Tree, None]:
-            made = self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
-            return sealed_rule(alone, model.shapes.params, made), None
+        def make(row: Row) -> tuple[Tree, None]:
+            rule = self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
+            return sealed_rule(one, model.shapes, rule), None
 
         columns = {name: self.columns[name][rows] for name in self._rule_names}
         net = None if self.recipes["net"].is_function else self.first_net
-        for some, made, _ in merged(variants(rule, columns, len(rows), alone.dtype, check=True)):
-            watched = jobs.watched(replace(alone, rule=example(made)), model.shapes, self.options, net)
-            own = replace(of_members(job, some), rule=made, criteria=watched.criteria, record=watched.record)
-            yield Part(rows[some], own, model.shapes)
+        criteria, record = self.options.criteria, self.options.record
+        for some, rule, _ in merged(variants(make, columns, len(rows), one.dtype, check=True)):
+            watchers = sealed_watchers(replace(one, rule=example(rule)), model.shapes, criteria, record, net)
+            yield Part(rows[some], replace(of_members(job, some), rule=rule, **watchers), model.shapes)
 
 
 def _later(make: Callable[[], Learner]) -> Learner:

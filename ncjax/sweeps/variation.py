@@ -17,16 +17,19 @@ from ncjax.trees import Tree, is_traced, take, unwrap_keys, wrap_keys
 
 Row = dict[str, Any]
 Make = Callable[[Row], tuple[Tree, Tree]]
-"""From one member's settings to what training needs, and to a note on it for the host."""
+"""From one member's settings to what training needs, and to a note: the same thing as the user knows it."""
 _USUAL = 1024
 """JAX compiles each operation for each length, so lists of a rule's settings are filled up to this one."""
 
 
 class Variant(NamedTuple):
+    """Members for which a `Make` gives results that differ only in numbers."""
+
     members: np.ndarray
     tree: Tree
     """With a `Varied` wherever these members differ."""
     notes: np.ndarray
+    """One for each member."""
 
 
 def variants(make: Make, columns: Columns, size: int, dtype: Any, check: bool = False) -> Iterator[Variant]:
@@ -34,49 +37,62 @@ def variants(make: Make, columns: Columns, size: int, dtype: Any, check: bool = 
 
     With `check`, it also gets each setting's extreme values, since traced ones go unchecked.
     """
-    formative = [column for name, column in columns.items() if column.dtype.kind != "f" and name != "key"]
+    formative = [column for name, column in columns.items() if not _is_numeric(name, column)]
     forms = [_forms(_floated(column)) if column.dtype == object else column for column in formative]
     for members in groups_of(group_numbers(forms, size)):
-        stacked = {name: _stacked(name, column) for name, column in take_rows(columns, members).items()}
-        frozen, numbers = freeze(stacked, narrow=False)
-        rows = group_numbers([c for a in numbers for c in a.reshape(len(members), -1).T], len(members))
-        numbers = take(numbers, np.unique(rows, return_index=True)[1])
-
-        def made(own: list[Any], frozen: Any = frozen) -> tuple[Tree, Tree]:
-            return make(frozen.thaw(own))
-
-        narrow = [a.astype(dtype) if a.dtype.kind == "f" else a for a in numbers]
-        if check and all(a.ndim == 1 and a.dtype.kind == "f" for a in narrow):
-            narrow = [np.resize(a, max(len(a), _USUAL)) for a in narrow]
-        if numbers and (traced := _traced(made, narrow, rows)):
-            for row in _extremes(numbers) if check else ():
-                made(_values(numbers, row))
-            yield Variant(members, *traced)
-            continue
-        for row, some in enumerate(groups_of(rows)):
-            tree, note = made(_values(numbers, row))
-            yield Variant(members[some], tree, np.repeat(np.fromiter([note], object), len(some)))
+        yield from _of_one_form(make, take_rows(columns, members), members, dtype, check)
 
 
-def _traced(made: Callable[..., Any], numbers: list[Any], rows: np.ndarray) -> tuple[Tree, np.ndarray] | None:
-    kept = []
+def _of_one_form(make: Make, columns: Columns, members: np.ndarray, dtype: Any, check: bool) -> list[Variant]:
+    """`numbers` has a row for each distinct combination of them, and `rows` tells each member's."""
+    frozen, numbers = freeze({name: _stacked(name, c) for name, c in columns.items()}, narrow=False)
+    rows = group_numbers([c for a in numbers for c in a.reshape(len(members), -1).T], len(members))
+    numbers = take(numbers, np.unique(rows, return_index=True)[1])
+
+    def made(row: int) -> tuple[Tree, Tree]:
+        return make(frozen.thaw([a.item() if a.ndim == 0 else a for a in take(numbers, row)]))
+
+    narrow = [a.astype(dtype) if a.dtype.kind == "f" else a for a in numbers]
+    if check and all(a.ndim == 1 and a.dtype.kind == "f" for a in narrow):
+        narrow = [np.resize(a, max(len(a), _USUAL)) for a in narrow]
+    if numbers and (traced := _traced(lambda own: make(frozen.thaw(own)), narrow, rows)):
+        for row in _extremes(numbers) if check else ():
+            made(row)
+        return [Variant(members, *traced)]
+    each = ((members[some], *made(row)) for row, some in enumerate(groups_of(rows)))
+    return [Variant(some, tree, _repeated(note, len(some))) for some, tree, note in each]
+
+
+def _traced(make: Callable[..., Any], numbers: list[Any], rows: np.ndarray) -> tuple[Tree, np.ndarray] | None:
+    """The tree and the notes from one call under `vmap`, or `None` if that fails."""
+    structure: Any = None
+    shared: list[Any] = []
 
     def differing(own: list[Any]) -> list[Any]:
-        leaves, structure = jax.tree.flatten(unwrap_keys(made(own)))
-        kept.extend([structure, [None if is_traced(a) else a for a in leaves]])
+        nonlocal structure, shared
+        leaves, structure = jax.tree.flatten(unwrap_keys(make(own)))
+        shared = [None if is_traced(a) else a for a in leaves]
         return list(filter(is_traced, leaves))
 
     try:
-        tables = map(np.asarray, jax.vmap(differing)(numbers))
+        tables = jax.vmap(differing)(numbers)
     except Exception:  # NumPy, `if` and `isinstance` fail each in their own way. A true fault will recur.
         return None
-    tree, note = kept[0].unflatten(
-        [Varied(next(tables)[: rows.max() + 1], rows) if a is None else a for a in kept[1]]
-    )
-    if not any(isinstance(a, Varied) for a in jax.tree.leaves(note)):
-        return tree, np.repeat(np.fromiter([note], object), len(rows))
+    varied = (Varied(np.asarray(table)[: rows.max() + 1], rows) for table in tables)
+    tree, note = structure.unflatten([next(varied) if a is None else a for a in shared])
+    if not any(map(_varies, jax.tree.leaves(note))):
+        return tree, _repeated(note, len(rows))
     notes = [first_of(of_members(note, i)) for i in np.unique(rows, return_index=True)[1][:, None]]
     return tree, np.fromiter(notes, object)[rows]
+
+
+def _repeated(note: Tree, count: int) -> np.ndarray:
+    return np.repeat(np.fromiter([note], object), count)
+
+
+def _is_numeric(name: str, column: np.ndarray) -> bool:
+    """Whether it can be traced as it is. The column named `key` holds the seeds that keys come from."""
+    return column.dtype.kind == "f" or name == "key"
 
 
 def merged(found: Iterable[Variant]) -> list[Variant]:
@@ -116,13 +132,16 @@ def _evened(sources: list[Any]) -> list[Any]:
 
 def _filled(table: Table, length: int, target: int) -> Table:
     rows = np.minimum(np.arange(target), length - 1)
-    table = jax.tree.map(
-        lambda a: Varied(a.table[:, rows], a.rows) if isinstance(a, Varied) else a[rows], table
-    )
-    return replace(table, count=np.int32(length))
+    grown = jax.tree.map(lambda a: replace(a, table=a.table[:, rows]) if _varies(a) else a[rows], table)
+    return replace(grown, count=np.int32(length))
+
+
+def _varies(leaf: Tree) -> bool:
+    return isinstance(leaf, Varied)
 
 
 def example(tree: Tree) -> Tree:
+    """The first member's own tree, as a user's function takes it."""
     return wrap_keys(first_of(tree))
 
 
@@ -145,7 +164,7 @@ def _floated(column: np.ndarray) -> list[Any]:
 
 def _stacked(name: str, column: np.ndarray) -> Tree:
     """A column as one cell, with arrays over the members in place of its floats."""
-    if column.dtype.kind == "f" or name == "key":
+    if _is_numeric(name, column):
         return column
     cells = _floated(column if column.dtype == object else column[:1])
     frozen, numbers = zip(*(freeze(cell, narrow=False) for cell in cells))
@@ -157,7 +176,3 @@ def _extremes(numbers: list[Any]) -> set[int]:
     columns = [column for column in numbers if column.ndim == 1 and column.dtype.kind == "f"]
     usable = np.flatnonzero(~np.isnan(sum(columns, np.zeros(1))))
     return {usable[end(c[usable])] for c in columns for end in (np.argmin, np.argmax) if usable.size}
-
-
-def _values(numbers: list[Any], row: int) -> list[Any]:
-    return [a.item() if a.ndim == 0 else a for a in take(numbers, row)]

@@ -43,9 +43,9 @@ def as_member(run: Run, fresh: Member, schedule: Schedule, form: Form) -> tuple[
     if _own_states(run.state) != _own_states(fresh.state) or _shapes(run.state) != _shapes(fresh.state):
         raise ValueError("The run to resume was made by another rule. To change rule, pass params= instead.")
     is_past = xp.arange(run.train_error.shape[-1]) < xp.expand_dims(schedule.before(run.epochs), -1)
-    errors = run.train_error[..., 0], xp.where(is_past, run.train_error, np.inf).min(-1)
+    first, lowest = run.train_error[..., 0], xp.where(is_past, run.train_error, np.inf).min(-1)
     best = Best(best, run.best_epoch, run.best_error)
-    member = Member(last, carried, run.state, run.epochs, run.status_code, best, *errors, fresh.trends)
+    member = Member(last, carried, run.state, run.epochs, run.status_code, best, first, lowest, fresh.trends)
     likes, structure = jax.tree.flatten(unwrap_keys(fresh))
     pairs = zip(jax.tree.leaves(unwrap_keys(member)), likes, strict=True)
     member = jax.tree.unflatten(structure, [a.astype(like.dtype) for a, like in pairs])

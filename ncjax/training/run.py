@@ -96,9 +96,8 @@ class Run:
         return sum(state.accepted for state in states) / proposed.clip(1)
 
     def __repr__(self) -> str:
-        if is_traced(self.status_code) or not isinstance(
-            self.status_code, np.ndarray | np.generic | jax.Array
-        ):
+        is_known = isinstance(self.status_code, np.ndarray | np.generic | jax.Array)
+        if not is_known or is_traced(self.status_code):
             return f"Run(best_error={self.best_error}, ...)"
         if np.ndim(self.status_code):
             return f"Run({np.size(self.status_code):,} members: {tally(self.status_code)})"

@@ -27,9 +27,8 @@ def whole_run(job: Job, schedule: Schedule, form: Form, previous: Run | None) ->
     if previous is not None:
         checks = jnp.arange(schedule.checks, dtype=jnp.int32)
         old = jax.tree.map(lambda rows: jnp.take(rows, checks, 0, mode="clip"), like_history(old, history, 1))
-        history = jax.tree.map(
-            lambda *a: where_checks((checks >= done) & member.is_running, *a), history, old
-        )
+        is_new = (checks >= done) & member.is_running
+        history = jax.tree.map(lambda new, old: where_checks(is_new, new, old), history, old)
     history = jax.tree.map(lambda rows: held(rows, schedule.before(ended.epochs)), history)
     return as_run(ended, history, schedule, form)
 
@@ -37,6 +36,5 @@ def whole_run(job: Job, schedule: Schedule, form: Form, previous: Run | None) ->
 def _reminded(job: Job, member: Member, errors: jax.Array, checks: jax.Array) -> Member:
     """With criteria that remember the checks so far."""
     pairs = zip(job.criteria, member.trends)
-    return member._replace(
-        trends=tuple(t and replayed(t, c.strip, errors[0], errors[1], checks) for c, t in pairs)
-    )
+    trends = tuple(t and replayed(t, c.strip, errors[0], errors[1], checks) for c, t in pairs)
+    return member._replace(trends=trends)
