@@ -9,7 +9,7 @@ import numpy as np
 
 from ncjax.data import tables
 from ncjax.storage import stored
-from ncjax.trees import is_traced
+from ncjax.trees import T, is_traced
 
 
 @stored
@@ -111,12 +111,16 @@ class Dataset:
         d: The numeric targets, `(patterns, outputs)`, after any scaling; `None` with labels.
         codes: Each label's place in `classes`; `None` with numeric targets.
         schema: The scaling, and the `columns` and `classes`, which are attributes too, as are the `labels`.
+        weights: What multiplies each pattern's error, or `None`.
+        groups: Each pattern's group, as its place among the sorted groups; or `None`.
     """
 
     x: Any
     d: Any
     codes: Any
     schema: Schema
+    weights: Any = None
+    groups: Any = None
 
     def __post_init__(self) -> None:
         if isinstance(self.x, np.ndarray) and self.schema.x_scaling:
@@ -143,16 +147,27 @@ class Dataset:
     def __getitem__(self, rows: Any) -> "Dataset":
         convert = jnp.asarray if is_traced(rows) else lambda a: a
         rows = rows if isinstance(rows, slice) or is_traced(rows) else np.atleast_1d(rows)
-        x, d, codes = jax.tree.map(lambda a: convert(a)[rows], (self.x, self.d, self.codes))
-        return replace(self, x=x, d=d, codes=codes)
+        chosen = jax.tree.map(lambda a: convert(a)[rows], replace(self, schema=Schema()))
+        return replace(chosen, schema=self.schema)
 
     def __repr__(self) -> str:
         targets = f"{len(self.classes)} classes" if self.classes else f"{self.d.shape[-1]} target(s)"
         scaled = ", standardized" if self.schema.x_scaling else ""
-        return f"Dataset({len(self)} patterns, {self.x.shape[-1]} input(s), {targets}{scaled})"
+        weighted = "" if self.weights is None else ", weighted"
+        grouped = "" if self.groups is None else ", grouped"
+        extras = scaled + weighted + grouped
+        return f"Dataset({len(self)} patterns, {self.x.shape[-1]} input(s), {targets}{extras})"
 
 
 Data = Dataset | tuple[Any, Any]
+
+
+def counted(data: T) -> T:
+    """A set without its patterns of weight 0, which must affect nothing. Traced weights cannot tell."""
+    if not isinstance(data, Dataset) or data.weights is None or is_traced(data.weights):
+        return data
+    rows = np.flatnonzero(np.asarray(data.weights))
+    return data if len(rows) == len(data) else data[rows]  # type: ignore[return-value]
 
 
 def label_array(classes: tuple[Any, ...]) -> np.ndarray:
@@ -160,12 +175,17 @@ def label_array(classes: tuple[Any, ...]) -> np.ndarray:
     return np.array(classes) if len(set(map(type, classes))) == 1 else np.fromiter(classes, object)
 
 
-def dataset(x: Any, d: Any = None, *, labels: Any = None, classes: Any = None) -> Dataset:
+def dataset(
+    x: Any, d: Any = None, *, labels: Any = None, classes: Any = None, weights: Any = None, groups: Any = None
+) -> Dataset:
     """Patterns with numeric targets `d`, or with class `labels` of any kind.
 
     Each argument may be an array, a list, or a pandas or polars frame; rows are matched by position.
     `classes` fixes the classes and their order, which otherwise are the sorted labels. Labels that are empty,
     or differ only in case or surrounding spaces, are refused unless it lists them.
+
+    `weights` multiply each pattern's error: 2 is as if it stood twice, and 0 as if it were left out. `groups`
+    name the patterns that belong together, such as one patient's; `split` and `folds=` never part them.
 
     >>> nc.dataset([[0, 1], [1, 1], [2, 0]], labels=["no", "yes", "no"])
     Dataset(3 patterns, 2 input(s), 2 classes)
@@ -183,16 +203,20 @@ def dataset(x: Any, d: Any = None, *, labels: Any = None, classes: Any = None) -
     else:
         codes, classes = tables.label_codes(labels, classes)
         data = Dataset(x, None, codes, Schema(columns=columns, classes=classes))
-    name, rows = ("d", len(d)) if labels is None else ("labels", len(data.codes))
-    if rows != len(x):
-        raise ValueError(f"x has {len(x)} rows but {name} has {rows}: their lengths must be equal.")
-    return data
+    weights = None if weights is None else tables.weights(weights)
+    groups = None if groups is None else tables.group_codes(groups)
+    for name, rows in dict(d=d, labels=data.codes, weights=weights, groups=groups).items():
+        if rows is not None and len(rows) != len(x):
+            raise ValueError(f"x has {len(x)} rows but {name} has {len(rows)}: their lengths must be equal.")
+    return replace(data, weights=weights, groups=groups)
 
 
 def as_dataset(data: Data, name: str = "data") -> Dataset:
     if isinstance(data, Dataset):
         if len(data) == 0:
             raise ValueError(f"{name} is empty: it needs at least one pattern.")
+        if data.weights is not None and not is_traced(data.weights) and not np.asarray(data.weights).any():
+            raise ValueError(f"Every pattern of {name} has the weight 0: it needs one that counts.")
         return data
     if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], Dataset):
         raise TypeError(f"{name} must be a Dataset or a pair (x, d), not a {type(data).__name__}.")

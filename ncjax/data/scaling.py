@@ -1,14 +1,15 @@
 """Centring and scaling, in float64 so that large offsets keep their digits."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ncjax.data.dataset import Data, Dataset, Scaling, as_dataset
-from ncjax.trees import is_traced
+from ncjax.data.dataset import Data, Dataset, Scaling, as_dataset, counted
+from ncjax.trees import array_module, is_traced
 
 Table = np.ndarray | jax.Array
 _SINGLE, _DOUBLE = 8 * 2.0**-23, 64 * 2.0**-52
@@ -20,7 +21,7 @@ def standardize(train: Data, *others: Data, targets: bool | None = None) -> Any:
 
     Returns a tuple of datasets, or one for one. A column that is constant, apart from rounding, is only
     centred. Numeric targets are scaled in the columns that reach beyond ±1: with `targets=True` in all, and
-    with `targets=False` in none. A `Model` predicts in their own units.
+    with `targets=False` in none. A `Model` predicts in their own units. Patterns count by their weights.
 
     >>> nc.standardize(([[1e9], [1e9 + 2]], [0, 1])).x.tolist()
     [[-1.0], [1.0]]
@@ -37,7 +38,8 @@ def standardize(train: Data, *others: Data, targets: bool | None = None) -> Any:
             raise ValueError(
                 f"Set {i + 2} has {_widths(other)} input and target columns, but the first {_widths(first)}."
             )
-    x_scaling, d_scaling = _fit(first.x, first.schema.x_scaling), _fit_targets(first, targets)
+    first = counted(first)
+    x_scaling, d_scaling = _fit(first.x, first.weights, first.schema.x_scaling), _fit_targets(first, targets)
     schema = replace(
         first.schema,
         x_scaling=_compose(first.schema.x_scaling, x_scaling),
@@ -57,21 +59,29 @@ def _widths(data: Dataset) -> tuple[int, int]:
 def _fit_targets(data: Dataset, targets: bool | None) -> Scaling | None:
     if data.d is None or (targets is not None and not targets):
         return None
-    chosen = (_size(data.d) > 1) | bool(targets)
+    chosen = (_size(_of_counted(data.d, data.weights)) > 1) | bool(targets)
     if not is_traced(chosen) and not chosen.any():
         return None
-    fitted = _fit(data.d, data.schema.d_scaling)
+    fitted = _fit(data.d, data.weights, data.schema.d_scaling)
     return Scaling.of(_where(chosen, fitted.mean + fitted.rest, 0), _where(chosen, fitted.spread, 1))
 
 
-def _fit(table: Table, earlier: Scaling | None) -> Scaling:
+def _fit(table: Table, weights: Table | None, earlier: Scaling | None) -> Scaling:
+    table = _of_counted(table, weights)
     table = table if is_traced(table) else np.asarray(table, np.float64)
     shifted = table - table[:1]  # Exactly zero in a constant column, where a rounded mean would leave noise.
-    spread, constant = shifted.std(0), _is_constant(earlier.undo(table) if earlier else table)
+    average = partial(array_module((table, weights)).average, axis=0, weights=weights)
+    mean, constant = average(shifted), _is_constant(earlier.undo(table) if earlier else table)
+    spread = average((shifted - mean[None]) ** 2) ** 0.5
     # Rounding is never magnified. In huge numbers it can pass 1, and then shrinks like any other spread.
-    return Scaling.of(
-        table[0] + shifted.mean(0), _where((constant & (spread < 1)) | (spread == 0), 1, spread)
-    )
+    return Scaling.of(table[0] + mean, _where((constant & (spread < 1)) | (spread == 0), 1, spread))
+
+
+def _of_counted(table: Any, weights: Any) -> Table:
+    """Traced weights cannot drop the rows of weight 0, so a row that counts takes their places."""
+    if not is_traced(weights):
+        return table
+    return jnp.where(weights[:, None] > 0, table, jnp.asarray(table)[weights.argmax()][None])
 
 
 def _is_constant(raw: Table) -> Table:
@@ -87,8 +97,7 @@ def _size(table: Any) -> Table:
 
 def _where(*arguments: Table | float) -> Table:
     """NumPy's where possible, since JAX's would narrow to float32."""
-    xp: Any = jnp if is_traced(arguments) else np
-    return xp.where(*arguments)
+    return array_module(arguments).where(*arguments)
 
 
 def _compose(first: Scaling | None, then: Scaling | None) -> Scaling | None:

@@ -1,7 +1,7 @@
 """Where training gets its patterns: from a table, or from a stream that never repeats."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncjax.arguments import whole_number
-from ncjax.data.dataset import Dataset
+from ncjax.data.dataset import Dataset, as_dataset, counted
 from ncjax.data.tables import locate
 from ncjax.learner import Batch, Patterns
 from ncjax.noise import Noise
-from ncjax.trees import STATIC, array_module, take
+from ncjax.trees import STATIC, array_module, is_traced, take
 
 
 @jax.tree_util.register_dataclass
@@ -87,8 +87,9 @@ def stream(sample: Callable[[jax.Array], tuple[Any, ...]], patterns: int) -> Str
 def as_table(data: Any, name: str) -> Table:
     """A `Dataset` gives its inputs, and its targets as they came or its classes' numbers."""
     if isinstance(data, Dataset):
+        data = counted(as_dataset(data, name))
         d = data.codes if data.d is None else data.d[:, 0] if data.schema.flat_targets else data.d
-        data = data.x, d
+        return replace(as_table((data.x, d), name), weights=narrowed_weights(data, name))
     if not isinstance(data, tuple) or not data:
         raise TypeError(
             f"{name} must be a tuple of arrays with a pattern in each row, such as (x, d) or (x,), or a "
@@ -103,6 +104,20 @@ def as_table(data: Any, name: str) -> Table:
             "of 1 or more: each has a pattern in each row."
         )
     return Table(arrays)
+
+
+def narrowed_weights(data: Dataset, name: str, dtype: Any = None) -> Any:
+    if data.weights is None:
+        return None
+    dtype = np.dtype(dtype or jnp.result_type(float))
+    if not is_traced(data.weights):
+        limits, total = np.finfo(dtype), np.asarray(data.weights).sum(dtype=np.float64)
+        if not float(limits.tiny) ** 0.5 < total < float(limits.max) ** 0.5:
+            raise ValueError(
+                f"The weights of {name} add up to {total:g}, at which {dtype} cannot hold the errors: "
+                "divide them by their mean."
+            )
+    return data.weights.astype(dtype)
 
 
 def narrowed(array: Any, name: str, dtype: Any = None) -> Any:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ncjax.arguments import number, random_key
-from ncjax.data.dataset import Data, Dataset, as_dataset
+from ncjax.data.dataset import Data, Dataset, as_dataset, counted
 
 
 def stratified_order(key: jax.Array, data: Dataset) -> np.ndarray:
@@ -24,6 +24,8 @@ def stratified_order(key: jax.Array, data: Dataset) -> np.ndarray:
 
 def fold_numbers(key: jax.Array, data: Dataset, folds: int) -> np.ndarray:
     """Each row's fold, dealt out like cards, one class after another."""
+    if getattr(data, "groups", None) is not None:
+        return _parts_of_groups(_generator(key), data, np.full(folds, 1 / folds), "folds")
     numbers = np.empty(len(data), int)
     numbers[_by_class(_generator(key), data)] = np.arange(len(data)) % folds
     return numbers
@@ -33,6 +35,7 @@ def split(key: jax.Array, data: Data, fractions: Sequence[float]) -> tuple[Datas
     """Disjoint random parts that cover the data, stratified when it has labels.
 
     Every part keeps the full list of classes, and has patterns of each class that has enough to go round.
+    Groups stay whole, and the fractions and classes are then met as nearly as they allow.
 
     >>> data = nc.dataset(np.arange(20.0).reshape(10, 2), labels=[0, 1] * 5)
     >>> [len(part) for part in nc.split(jax.random.key(0), data, (0.6, 0.2, 0.2))]
@@ -44,12 +47,49 @@ def split(key: jax.Array, data: Data, fractions: Sequence[float]) -> tuple[Datas
     shares = np.array([number("Each of the fractions", f, positive=True) for f in fractions])
     if abs(shares.sum() - 1) > 1e-6:
         raise ValueError(f"fractions must add up to 1, but {tuple(fractions)} add up to {shares.sum():g}.")
-    counts = [len(data)] if data.codes is None else np.bincount(data.codes).tolist()
-    parts = np.concatenate([np.repeat(range(len(shares)), row) for row in _apportion(counts, shares)])
-    rows = _by_class(generator, data)
+    counts = np.ones(len(data), bool) if data.weights is None else np.asarray(data.weights) > 0
+    parts = [np.flatnonzero(counts)[rows] for rows in _parts(generator, counted(data), shares)]
+    idle, home = np.flatnonzero(~counts), np.zeros(len(data), int)
+    if data.groups is not None:  # Rows of weight 0 go with their group, or else to the first part.
+        for part, rows in enumerate(parts):
+            home[np.isin(data.groups, np.asarray(data.groups)[rows])] = part
+    return tuple(data[np.append(rows, idle[home[idle] == part])] for part, rows in enumerate(parts))
+
+
+def _parts(generator: np.random.Generator, data: Dataset, shares: np.ndarray) -> list[np.ndarray]:
+    """Each part's rows, in random order."""
+    if data.groups is not None:
+        rows, parts = np.arange(len(data)), _parts_of_groups(generator, data, shares, "parts")
+    else:
+        counts = [len(data)] if data.codes is None else np.bincount(data.codes).tolist()
+        parts = np.concatenate([np.repeat(range(len(shares)), row) for row in _apportion(counts, shares)])
+        rows = _by_class(generator, data)
     if len(np.unique(parts)) < len(shares):
         raise ValueError(f"{len(data)} patterns are too few for {len(shares)} parts: one would be empty.")
-    return tuple(data[generator.permutation(rows[parts == part])] for part in range(len(shares)))
+    return [generator.permutation(rows[parts == part]) for part in range(len(shares))]
+
+
+def _parts_of_groups(
+    generator: np.random.Generator, data: Dataset, shares: np.ndarray, what: str
+) -> np.ndarray:
+    """Each row's part. One group after another goes to the part that is the least full of its classes."""
+    groups, sizes = np.unique(np.asarray(data.groups), return_inverse=True, return_counts=True)[1:]
+    if len(sizes) < len(shares):
+        raise ValueError(
+            f"{len(sizes)} group(s) are too few for {len(shares)} {what}, since a group stays together: "
+            f"ask for fewer {what}."
+        )
+    codes = np.zeros(len(data), int) if data.codes is None else np.asarray(data.codes)
+    held = np.zeros((len(sizes), codes.max() + 1))
+    np.add.at(held, (groups, codes), 1 / np.bincount(codes)[codes])
+    held = np.column_stack([held, sizes / len(data)])  # Each group's share of each class, and of all rows.
+    filled, parts = np.zeros((len(shares), held.shape[1])), np.empty(len(sizes), int)
+    order = np.argsort(-sizes * generator.random(len(sizes)))  # Mostly, the small ones even out the large.
+    for left, group in zip(range(len(order), 0, -1), order):
+        fullness, is_empty = (filled + held[group] / 2) @ held[group] / shares, filled[:, -1] == 0
+        parts[group] = (is_empty if left <= is_empty.sum() else -fullness).argmax()
+        filled[parts[group]] += held[group]
+    return parts[groups]
 
 
 def _apportion(counts: list[int], shares: np.ndarray) -> np.ndarray:

@@ -141,38 +141,68 @@ def _rank(label: Any) -> tuple[bool, Any]:
     return not is_number, label if is_number else str(label)
 
 
-def _require_one_spelling(labels: list[Any]) -> None:
+def _require_one_spelling(labels: list[Any], name: str, remedy: str) -> None:
     """Refuse text that would make a class of a blank cell, or two classes of one word."""
     spellings: dict[str, str | bytes] = {}
     for label in (label for label in dict.fromkeys(labels) if isinstance(label, str | bytes)):
         text = label if isinstance(label, str) else label.decode(errors="surrogateescape")
         if not (word := unicodedata.normalize("NFKC", text).strip().casefold()):
             raise ValueError(
-                f"labels has the empty label {label!r} in row {labels.index(label)}: fill it in, or drop the "
-                "row. If it is a class, list it in classes=."
+                f"{name} has the empty label {label!r} in row {labels.index(label)}: fill it in, or drop the "
+                f"row. {remedy}"
             )
         if (first := spellings.setdefault(word, label)) != label:
             raise ValueError(
-                f"The labels {first!r} in row {labels.index(first)} and {label!r} in row "
+                f"The {name} {first!r} in row {labels.index(first)} and {label!r} in row "
                 f"{labels.index(label)} differ only in case, surrounding spaces or Unicode form: "
-                "spell them alike. If they are two classes, list both in classes=."
+                f"spell them alike. {remedy}"
             )
+
+
+def weights(given: Any, name: str = "weights") -> Any:
+    """A number for each row. None is negative, and not all are 0."""
+    cells = jnp.asarray(given) if is_traced(given) else numeric(given, name)
+    cells = _one_column(cells, name, "Give one for each pattern.")
+    if is_traced(cells):
+        return cells
+    if (rows := np.flatnonzero(cells < 0)).size:
+        raise ValueError(
+            f"{name} has the negative value {cells[rows[0]]:g} in row {rows[0]}: use 0 to leave a row out."
+        )
+    if not cells.any():
+        raise ValueError(f"The values of {name} are all zero: at least one pattern has to count.")
+    return cells
+
+
+def group_codes(groups: Any) -> np.ndarray:
+    """Each row's place among the sorted groups."""
+    values, distinct = _names(groups, "groups", "To group by several, join them into one.")
+    _require_one_spelling(values, "groups", "If that is meant, number the groups.")
+    code = {group: i for i, group in enumerate(sorted(distinct, key=_rank))}
+    return np.array([code[value] for value in values], np.int32)
+
+
+def _one_column(cells: Any, name: str, remedy: str) -> Any:
+    if cells.ndim != 1 and cells.shape[1:] != (1,):
+        raise ValueError(f"{name} must be one column, not shape {cells.shape}. {remedy}")
+    return cells.ravel()
+
+
+def _names(column: Any, name: str, remedy: str) -> tuple[list[Any], list[Any]]:
+    """The values of a column of labels or groups, and the distinct ones."""
+    values = list(map(_plain, _one_column(_cells(column, name), name, remedy)))
+    distinct = list(dict.fromkeys(values))
+    if any(map(_is_missing, distinct)):
+        row = next(i for i, value in enumerate(values) if _is_missing(value))
+        raise ValueError(f"{name} has a missing value in row {row}: fill it in, or drop the row.")
+    return values, distinct
 
 
 def label_codes(labels: Any, classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
     """Each label's place among the classes, which by default are the sorted labels."""
-    cells = _cells(labels, "labels")
-    if cells.ndim != 1 and cells.shape[1:] != (1,):
-        raise ValueError(
-            f"labels must be one column, not shape {cells.shape}. For one-hot targets use nc.dataset(x, d)."
-        )
-    values = list(map(_plain, cells.ravel()))
-    distinct = dict.fromkeys(values)
-    if any(map(_is_missing, distinct)):
-        row = next(i for i, value in enumerate(values) if _is_missing(value))
-        raise ValueError(f"labels has a missing value in row {row}: fill it in, or drop the row.")
+    values, distinct = _names(labels, "labels", "For one-hot targets use nc.dataset(x, d).")
     if classes is None:
-        _require_one_spelling(values)
+        _require_one_spelling(values, "labels", "If that is meant, list the classes in classes=.")
         classes = sorted(distinct, key=_rank)
     classes = tuple(map(_plain, classes if isinstance(classes, list | tuple) else _cells(classes, "classes")))
     code = {label: i for i, label in enumerate(classes)}

@@ -14,6 +14,7 @@ from ncjax.network.activations import SOFTMAX, STEP, Activation
 from ncjax.network.network import Network
 from ncjax.trees import array_module, is_traced
 
+_TINY = 1e-14
 _SATURATED = 5.0
 """At a sum of 5, a logistic unit has lost 97% of its slope."""
 
@@ -42,12 +43,16 @@ def require_fit(net: Network, data: Dataset, name: str) -> None:
     require_inputs(net, data.x, name)
 
 
-def require_inputs(net: Network, x: Any, name: str) -> None:
+def require_width(net: Network, x: Any, name: str) -> None:
     if x.shape[1] != net.sizes[0]:
         raise ValueError(
             f"{name} has {x.shape[1]} input column(s), but the network has {net.sizes[0]} input(s). "
             "One row is one pattern, and the first of the network's sizes is the number of columns."
         )
+
+
+def require_inputs(net: Network, x: Any, name: str) -> None:
+    require_width(net, x, name)
     for unit in (unit for unit in (net.activation, net.output) if isinstance(unit, Activation)):
         results = jax.eval_shape(lambda s, unit=unit: (unit.function(s), unit.derivative(s, s)), 0.0)
         if shapes := [result.shape for result in results if result.size != 1]:
@@ -75,6 +80,22 @@ def class_of(net: Network | Learner, y: Any) -> Any:
     return y.argmax(-1).astype(np.int32)
 
 
+def probabilities(net: Network | Learner, y: np.ndarray, classes: int) -> np.ndarray:
+    """From outputs on the last axis. A single one stands for the second of two classes."""
+    if y.shape[-1] != classes and (y.shape[-1], classes) != (1, 2):
+        raise ValueError(f"There are {classes} classes: give outputs one logit for each, or one for two.")
+    y, is_single = y.astype(np.float64, "F"), y.shape[-1] == 1  # NumPy is slow along short rows.
+    if isinstance(net, Learner):
+        y = np.concatenate([0 * y, y], -1) if is_single else y
+        p = np.exp(y - y.max(-1, keepdims=True))
+    else:
+        off, on = net.units[-1].off_and_on
+        y = (np.concatenate([on - y, y - off], -1) if is_single else y - off) / (on - off)
+        # Clipping must neither leave a row empty, nor hide which output was the largest.
+        p = np.clip(y, _TINY, 1) * (1 + _TINY * (y == y.max(-1, keepdims=True)))
+    return p / p.sum(-1, keepdims=True)
+
+
 def require_class_targets(net: Network, d: Any) -> None:
     """Refuse numeric targets that are not one value for "off" and one for "on", or softmax's shares."""
     if is_traced(d):
@@ -91,12 +112,14 @@ def require_class_targets(net: Network, d: Any) -> None:
         )
 
 
-def require_reachable(net: Network, d: Any, name: str) -> None:
-    if is_traced(d):
+def require_reachable(net: Network, data: Dataset, name: str) -> None:
+    if data.d is None or is_traced((data.d, data.weights)):
         return
-    d, (low, high) = np.asarray(d), net.units[-1].bounds
-    if d.min() < low or d.max() > high:
-        place = np.argwhere((d < low) | (d > high))[0]
+    d, (low, high) = np.asarray(data.d), net.units[-1].bounds
+    if data.weights is not None:
+        d = np.where(np.asarray(data.weights)[:, None] > 0, d, np.nan)  # Which passes every test below.
+    if (is_beyond := (d < low) | (d > high)).any():
+        place = np.argwhere(is_beyond)[0]
         raise ValueError(
             f"{name} has the target {d[*place]:g} in {locate(place)}, but {net.output} outputs only reach "
             f"{low} to {high}. Use output='linear', or nc.dataset(x, labels=y) if these are class labels. "

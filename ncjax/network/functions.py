@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from ncjax.data import tables
-from ncjax.data.dataset import Data, as_dataset
-from ncjax.data.sources import as_table, narrowed
+from ncjax.data.dataset import Data, Dataset, as_dataset, counted
+from ncjax.data.sources import as_table, narrowed, narrowed_weights
 from ncjax.learner import Batch, Learner
 from ncjax.network import coding, passes
 from ncjax.network.learner import underlying
@@ -36,8 +36,8 @@ def forward(net: Network | Learner, params: Params, x: Any) -> jax.Array:
 
 
 def error(net: Network, params: Params, data: Data) -> jax.Array:
-    """The error E, summed over outputs and patterns: ½ Σ (d − y)² for the squared loss."""
-    params, batch = _checked(net := underlying(net), params, data)
+    """The error E, summed over outputs and patterns: ½ Σ (d − y)² for the squared loss, times any weights."""
+    params, batch = _checked(net := underlying(net), params, counted(as_dataset(data)))
     return passes.errors(net, passes.forward(net, params, batch.patterns[0])[0][-1], batch).sum()
 
 
@@ -47,12 +47,13 @@ def accuracy(net: Network | Learner, params: Params, data: Data) -> jax.Array:
     Classes go by their place in `data.classes`, since weights know no labels; `Model.score` goes by label.
     """
     if isinstance(net := underlying(net), Learner):
-        x, classes = as_table(data, "data").arrays
+        (x, classes), weights = (table := as_table(data, "data")).arrays, table.weights
         y = forward(net, params, x)
         if classes.dtype.kind == "f" or classes.shape != coding.class_of(net, y).shape:
             raise ValueError("accuracy is for classes: give a label, or its number, for each row of outputs.")
     else:
-        params, batch = _checked(net, params, data := as_dataset(data))
+        params, batch = _checked(net, params, data := counted(as_dataset(data)))
+        weights = batch.weights
         if data.classes is None:
             coding.require_class_targets(net, data.d)
         y, classes = (
@@ -60,12 +61,13 @@ def accuracy(net: Network | Learner, params: Params, data: Data) -> jax.Array:
             coding.class_of(net, batch.patterns[1]),
         )
     right = (coding.class_of(net, y) == classes) & ~jnp.isnan(y).reshape(*classes.shape, -1).any(-1)
-    return right.sum().astype(y.dtype) / right.size
+    each = right.reshape(len(right), -1).mean(1, dtype=y.dtype)
+    return each.mean() if weights is None else (each * weights).sum() / weights.sum()
 
 
 def deltas(net: Network, params: Params, data: Data) -> tuple[jax.Array, ...]:
     """Each layer's δ = −∂E/∂s, `(patterns, units)`."""
-    params, batch = _checked(net := underlying(net), params, data)
+    params, batch = _checked(net := underlying(net), params, as_dataset(data))
     return tuple(passes.deltas(net, params, *passes.forward(net, params, batch.patterns[0]), batch))
 
 
@@ -78,12 +80,13 @@ def backprop(net: Network, params: Params, data: Data) -> Params:
     >>> np.allclose(ours[0].weights, theirs[0].weights)
     True
     """
-    params, batch = _checked(net := underlying(net), params, data)
+    params, batch = _checked(net := underlying(net), params, counted(as_dataset(data)))
     s, y = passes.forward(net, params, batch.patterns[0])
     return passes.gradient(net, passes.deltas(net, params, s, y, batch), y)
 
 
-def _checked(net: Network, params: Params, data: Data) -> tuple[Params, Batch]:
+def _checked(net: Network, params: Params, data: Dataset) -> tuple[Params, Batch]:
     params = as_params(net, params)
-    x, d = coding.patterns(net, as_dataset(data), params[0].weights.dtype)
-    return params, Batch((jnp.asarray(x), jnp.asarray(d)))
+    dtype = params[0].weights.dtype
+    batch = Batch(coding.patterns(net, data, dtype), narrowed_weights(data, "data", dtype))
+    return params, jax.tree.map(jnp.asarray, batch)

@@ -1,20 +1,27 @@
 """What a user keeps: trained networks, with the way from raw inputs to answers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from ncjax.data import tables
-from ncjax.data.dataset import Dataset, Schema, as_dataset, is_scaled, label_array
+from ncjax.data.dataset import Dataset, Schema, as_dataset, counted, is_scaled, label_array
+from ncjax.data.sources import as_table
 from ncjax.learner import Form, Learner
 from ncjax.network import coding
-from ncjax.network.functions import forward
 from ncjax.network.learner import underlying
 from ncjax.network.network import Network, as_params
+from ncjax.network.stacks import Member, Stack, stacks
 from ncjax.storage import Absent, stored
 from ncjax.trees import is_finite
+
+_BARE = Schema()
+_ANSWERS = 2**18
+"""Members × rows at a time."""
 
 
 @stored
@@ -23,7 +30,7 @@ class Model:
     """A trained network or learner that takes raw inputs and gives labels, or targets in their own units.
 
     It keeps the training set's columns, classes and scaling, and none of its patterns. A list of parameter
-    tuples, with one network or a matching list, makes an ensemble that averages its outputs.
+    tuples, with one network or a matching list, makes an ensemble that averages its answers.
 
     >>> train = nc.standardize(nc.dataset([[150], [160], [190], [200]], labels=["S", "S", "L", "L"]))
     >>> net = nc.Network((1, 1))
@@ -64,27 +71,49 @@ class Model:
 
     def outputs(self, x: Any) -> np.ndarray:
         """The output units' activities for raw inputs, averaged over an ensemble."""
-        return np.mean(self._outputs(x), axis=0)
+        return self._over_members(Stack.outputs, x)[0]
 
-    def _outputs(self, x: Any) -> list[np.ndarray]:
-        x = self.raw_inputs(x)
-        return [
-            np.asarray(forward(net, w, s.x_scaling.apply(x) if s.x_scaling else x))
-            for net, w, s in self._members
-        ]
-
-    def predict(self, x: Any) -> np.ndarray:
+    def predict(self, x: Any, return_std: bool = False) -> Any:
         """A label or the targets for each row of raw inputs, or of a `Dataset`.
 
         Columns are matched by name in a frame, and in rows that are Series, dicts or named tuples.
+
+        With `return_std` it returns a pair, of which the second is the members' standard deviation: that of
+        their targets, or of their probabilities for the predicted class. It leaves out the data's own noise.
         """
-        if self.classes is not None:
-            return label_array(self.classes)[coding.class_of(self._members[0][0], self.outputs(x))]
-        each = zip(self._outputs(x), self._members)
-        y = np.mean(
-            [s.d_scaling.undo(y.reshape(len(y), -1)) if s.d_scaling else y for y, (_, _, s) in each], axis=0
-        )
-        return y.reshape(len(y)) if self._schema.flat_targets else y
+        if self.classes is None:
+            y, spread = self._over_members(Stack.targets, x, return_std)
+            y, spread = (a.reshape(len(a)) if self._schema.flat_targets else a for a in (y, spread))
+        else:
+            p, spread = self._over_members(self._probabilities, x, return_std)
+            y, spread = label_array(self.classes)[p.argmax(1)], spread[np.arange(len(p)), p.argmax(1)]
+        return (y, spread) if return_std else y
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """A column for each of `classes`, and rows that add up to 1: the mean of the members' probabilities.
+
+        A network's outputs are rescaled to 0–1, clipped and normalised. A learner's are logits.
+        """
+        if self.classes is None:
+            raise ValueError(
+                "predict_proba is for classes, but the model has numeric targets: use predict, or train on "
+                "nc.dataset(x, labels=y)."
+            )
+        return self._over_members(self._probabilities, x)[0]
+
+    def _probabilities(self, stack: Stack, x: np.ndarray) -> np.ndarray:
+        y = stack.outputs(x)
+        return coding.probabilities(stack.net, y.reshape(*y.shape[:2], -1), len(self.classes or ()))
+
+    def _over_members(self, answer: Callable[..., np.ndarray], x: Any, with_std: bool = False) -> list[Any]:
+        """The mean answer, and its deviation or else zeros. Rows go in pieces, which bounds the memory."""
+        x, found = self.raw_inputs(x), []
+        rows = max(1024, _ANSWERS // len(self._members) // 1024 * 1024)
+        for first in range(0, len(x), rows):
+            each = np.concatenate([answer(stack, x[first : first + rows]) for stack in self._stacks], 1)
+            mean = each.mean(1, np.float64).astype(np.result_type(each, np.float32))
+            found.append((mean, each.std(1) if with_std else np.zeros_like(mean)))
+        return list(map(np.concatenate, zip(*found)))
 
     def score(self, data: Dataset) -> float:
         """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them."""
@@ -94,37 +123,46 @@ class Model:
             raise ValueError("data has labels, but the model has numeric targets: use nc.dataset(x, d).")
         if self.classes and not data.classes:
             raise ValueError("data has numeric targets, but the model has classes: use labels=.")
+        data = counted(as_dataset(data))
         return self._explained(data) if data.labels is None else self._accuracy(data, data.labels)
 
     def _accuracy(self, data: Dataset, labels: np.ndarray) -> float:
         codes, _ = tables.label_codes(labels, self.classes)
-        return float(np.mean(coding.class_of(self._members[0][0], self.outputs(data)) == codes))
+        return float(np.average(self.predict_proba(data).argmax(1) == codes, weights=data.weights))
 
     def _explained(self, data: Dataset) -> float:
         """R² = 1 − Σ (d − y)² / Σ (d − mean d)²"""
         d = data.schema.d_scaling.undo(data.d) if data.schema.d_scaling else data.d
-        y = self.predict(data).reshape(len(d), -1)
+        y, mean = self.predict(data).reshape(len(d), -1), partial(np.average, axis=0, weights=data.weights)
         if y.shape != d.shape:
             raise ValueError(f"data has {d.shape[1]} target column(s), but the model has {y.shape[1]}.")
         if not np.ptp(d, 0).all():
             raise ValueError("R² needs targets that vary, and a column of data's is constant: use more rows.")
-        return float(np.mean(1 - ((d - y) ** 2).mean(0) / d.var(0)))
+        return float(np.mean(1 - mean((d - y) ** 2) / mean((d - mean(d)) ** 2)))
 
-    @property
-    def _members(self) -> list[tuple[Any, Any, Schema]]:
+    @cached_property
+    def _members(self) -> list[Member]:
         nets, params = (self.net, self.params) if isinstance(self.net, list) else ([self.net], [self.params])
         schemas = self.train if isinstance(self.train, list) else [self.train] * len(nets)
-        return [(net, w, schema or Schema()) for net, w, schema in zip(nets, params, schemas)]
+        return [Member(net, w, schema or _BARE) for net, w, schema in zip(nets, params, schemas)]
+
+    @cached_property
+    def _stacks(self) -> list[Stack]:
+        return stacks(self._members)
 
     @property
     def _schema(self) -> Schema:
-        return self._members[0][2]
+        return self._members[0].schema
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the compiled programs, which no pickle can hold."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def raw_inputs(self, x: Any) -> np.ndarray:
         """`x` as a checked matrix in the training set's column order, with a `Dataset`'s scaling undone."""
         net, wanted = self._members[0][0], self._schema.columns
         if isinstance(net, Learner) and not any(self.train if isinstance(self.train, list) else [self.train]):
-            return x.x if isinstance(x, Dataset) else x
+            return np.asarray(as_table((x.x if isinstance(x, Dataset) else x,), "x").arrays[0])
         if self._schema.x_scaling and is_scaled(x):
             raise ValueError(
                 "x comes from a standardized Dataset's .x, and the model would scale it twice. Pass raw "
@@ -139,7 +177,7 @@ class Model:
             x = [x]
         x = tables.inputs(x, "x", wanted)
         if isinstance(net, Network):
-            coding.require_inputs(net, x, "x")
+            coding.require_width(net, x, "x")
         return x
 
     def __repr__(self) -> str:

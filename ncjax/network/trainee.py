@@ -73,4 +73,6 @@ class NetworkTrainee(Trainee):
         if found.saturation is None or not any(map(math.isfinite, output.bounds)):
             return False
         is_unanimous = jnp.abs(found.saturation).min() >= whole.evenly.total_weight
-        return is_unanimous & (jnp.ptp(d, 0).max() > output.margin)
+        counts = None if whole.weights is None else whole.weights[:, None] > 0
+        spread = d.max(0, initial=-jnp.inf, where=counts) - d.min(0, initial=jnp.inf, where=counts)
+        return is_unanimous & (spread.max() > output.margin)

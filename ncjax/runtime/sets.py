@@ -62,8 +62,7 @@ def require_fit(net: Network | Learner | None, train: Set, validation: Set | Non
                 raise ValueError(f"A Network needs patterns (x, d), but {name} samples {count} array(s).")
             coding.require_fit(net, dataset(*(np.zeros((1, *a.shape)) for a in pattern)), name)
         elif isinstance(data, Dataset):
-            if data.d is not None:
-                coding.require_reachable(net, data.d, name)
+            coding.require_reachable(net, data, name)
             coding.require_fit(net, data, name)
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ncjax.arguments import random_key
-from ncjax.data.dataset import Dataset
+from ncjax.data.dataset import Dataset, counted
 from ncjax.learner import Learner, Shapes
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network
@@ -86,7 +86,7 @@ def train(
     start = jobs.Start(init_scale, params, resume and resume.last_params)
     model = jobs.sealed_model(key, net, given, start, sources, sets.has_labels(data))
     if isinstance(net, Network) and isinstance(data, Dataset) and params is None and resume is None:
-        warn_if_saturated(net, data.x, init_scale)
+        warn_if_saturated(net, counted(data).x, init_scale)
     job = jobs.bare_job(key, model, sources, batch_size, options)
     job = replace(job, rule=sealed_rule(job, model.shapes, rule))
     job = replace(job, **sealed_watchers(job, model.shapes, options.criteria, record, net))

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from ncjax.arguments import whole_number
+from ncjax.data.dataset import counted
+from ncjax.data.folds import Folds, fold_of
 from ncjax.data.sources import Stream
-from ncjax.data.splits import fold_numbers, stratified_order
+from ncjax.data.splits import stratified_order
 from ncjax.learner import Learner
 from ncjax.network.network import Network
 from ncjax.runtime.identity import identity
@@ -127,16 +129,12 @@ def network_for(net: Network | Learner, row: dict[str, Any]) -> Network | Learne
 
 
 def sets_for(
-    key: jax.Array, data: Any, validation: Any, folds: int | None, fold: Any, patterns: Any
+    key: jax.Array, data: Any, validation: Any, folds: Folds | None, fold: Any, patterns: Any
 ) -> tuple[Any, Any]:
     """A member's training and validation sets, whose rows depend on the key and not on the seed."""
     if folds is not None:
-        if isinstance(data, Stream) or folds > len(data):
-            raise ValueError(
-                f"folds={folds} needs a table of so many patterns. With a stream, pass validation=."
-            )
-        held_out = fold_numbers(jax.random.fold_in(key, _FOLDS), data, folds) == fold
-        data, validation = data[~held_out], data[held_out]
+        data, validation = fold_of(jax.random.fold_in(key, _FOLDS), data, folds, int(fold))
+    data = counted(data)
     if patterns is not None:
         if isinstance(data, Stream):
             return replace(data, size=whole_number("patterns", patterns, 1)), validation

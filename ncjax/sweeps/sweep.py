@@ -1,6 +1,6 @@
 """Training one network for each row of a table of settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncjax.arguments import random_key, whole_number
+from ncjax.arguments import random_key
+from ncjax.data.folds import as_folds, count
 from ncjax.data.sources import Table
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network
@@ -50,7 +51,7 @@ def sweep(
     shuffle: bool = True,
     reduction: str = "sum",
     progress: bool | None = None,
-    folds: int | None = None,
+    folds: int | Iterable[tuple[Any, Any]] | None = None,
     devices: Any = None,
     checkpoint: PathLike | None = None,
 ) -> Sweep:
@@ -67,7 +68,8 @@ def sweep(
             `init_scale`, `hidden`, `batch_size`, `patterns`, `fold` and `params`. `make_rule` gets those
             that it names or nothing else takes. Members that differ only in numbers share one compilation.
         resume: An earlier `Sweep` to go on from, member by member; pass its `settings`.
-        folds: Repeat every row for this many stratified folds, in place of `validation`.
+        folds: Repeat every row for this many stratified folds, in place of `validation`; or for
+            each of these pairs of row numbers, to train on and to hold out, as scikit-learn's splitters give.
         devices: The devices to use; by default all local ones.
         checkpoint: A file to save to as the sweep goes. The same call later resumes from it.
 
@@ -82,9 +84,9 @@ def sweep(
     key, places = random_key(key), machine.chosen(devices)
     if folds is not None and validation is not None:
         raise ValueError("folds takes the place of validation: pass only one of them.")
-    folds = None if folds is None else whole_number("folds", folds, 2)
+    folds = as_folds(folds)
     recipes = members.recipes(key, net, data, validation)
-    columns = members.with_folds(as_columns(settings), folds, recipes)
+    columns = members.with_folds(as_columns(settings), None if folds is None else count(folds), recipes)
     options = Options.of(epochs, check_every, stop, record, shuffle, reduction)
     given = dict(batch_size=batch_size, init_scale=init_scale, params=params)
     jobs = Jobs(key, recipes, make_rule, columns, members.seeds(columns), options, given, folds, resume)

@@ -1,0 +1,76 @@
+"""Cross-validation: the rows that each fold trains on, and those that it holds out."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ncjax.arguments import whole_number
+from ncjax.data.dataset import as_dataset, counted
+from ncjax.data.sources import Stream
+from ncjax.data.splits import fold_numbers
+
+Pair = tuple[np.ndarray, np.ndarray]
+Folds = int | list[Pair]
+
+
+def as_folds(folds: Any) -> Folds | None:
+    if hasattr(folds, "get_n_splits"):
+        raise TypeError("folds takes a splitter's pairs of row numbers: pass folds=splitter.split(x, y).")
+    if not np.iterable(folds) or isinstance(folds, str):
+        return None if folds is None else whole_number("folds", folds, 2)
+    if not (pairs := [_pair(pair, fold) for fold, pair in enumerate(folds)]):
+        raise ValueError("folds has no pairs. A generator serves only once: keep a list of them.")
+    return pairs
+
+
+def _pair(pair: Iterable[Any], fold: int) -> Pair:
+    sides = [np.asarray(rows) for rows in pair] if np.iterable(pair) else []
+    if len(sides) != 2 or any(a.ndim != 1 or (a.size and a.dtype.kind not in "iu") for a in sides):
+        raise TypeError(
+            f"Fold {fold} must be a pair of sequences of row numbers: those to train on, and those to hold "
+            "out. For a mask, use np.flatnonzero."
+        )
+    if not all(map(len, sides)):
+        raise ValueError(f"Fold {fold} needs rows both to train on and to hold out.")
+    return sides[0], sides[1]
+
+
+def count(folds: Folds) -> int:
+    return folds if isinstance(folds, int) else len(folds)
+
+
+def fold_of(key: jax.Array, data: Any, folds: Folds, fold: int) -> tuple[Any, Any]:
+    """The sets to train on and to hold out."""
+    if isinstance(data, Stream):
+        raise ValueError("folds needs a table. With a stream, pass validation=.")
+    if isinstance(folds, list):
+        _require_apart(data, folds[fold], fold)
+        train, held_out = (data[rows] for rows in folds[fold])
+        if getattr(data, "weights", None) is None:
+            return train, held_out
+        return as_dataset(train, f"fold {fold}'s training set"), as_dataset(held_out, f"fold {fold}")
+    if folds > len(data := counted(data)):
+        raise ValueError(f"folds={folds} needs a table of so many patterns, not {len(data)}.")
+    is_held_out = fold_numbers(key, data, folds) == fold
+    return data[~is_held_out], data[is_held_out]
+
+
+def _require_apart(data: Any, pair: Pair, fold: int) -> None:
+    if strays := [row for rows in pair for row in (rows.min(), rows.max()) if not 0 <= row < len(data)]:
+        raise ValueError(
+            f"Fold {fold} has the row number {strays[0]}, but data has the rows 0 to {len(data) - 1}: "
+            "split the very table that you train on."
+        )
+    if (shared := np.intersect1d(*pair)).size:
+        raise ValueError(
+            f"Fold {fold} both trains on row {shared[0]} and holds it out: take it from one side."
+        )
+    if getattr(data, "groups", None) is not None:
+        train, held_out = (np.asarray(data.groups)[rows] for rows in pair)
+        if (parted := pair[1][np.isin(held_out, train)]).size:
+            raise ValueError(
+                f"Fold {fold} holds out row {parted[0]}, but trains on others of its group. Use a splitter "
+                "for groups, or a number of folds; or leave groups= out of the dataset."
+            )
