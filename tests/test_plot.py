@@ -134,3 +134,23 @@ def test_a_heatmap_shows_the_value_that_is_named_and_says_so(ax, wide, values, t
     last = wide.runs.train_error[:24, -1].reshape(8, 3).T
     assert_close(mesh.get_array().data, 1 - last if values == "fit" else last, 1e-6)
     assert mesh.colorbar.ax.get_ylabel() == text
+
+
+def test_a_learner_has_its_pictures_too(ax):
+    def outputs(params, x):
+        return params["w"] @ x + params["b"]
+
+    start = {"b": np.zeros(2), "w": np.eye(2)}
+    learner = nc.Learner(
+        lambda _: start, lambda p, x, d: -jax.nn.log_softmax(outputs(p, x))[d], outputs=outputs
+    )
+    data = (XOR[0], np.array([0, 1, 1, 1]))
+    run = nc.train(KEY, learner, nc.momentum(0.1), data, epochs=9, record=lambda check: check.params)
+    assert len(nc.plot.hinton(run.params, ax=ax).patches) == 6
+    ax.clear()
+    assert [
+        len(dots.get_offsets()) for dots in nc.plot.boundary(run.model(), data, ax=ax).collections[1:]
+    ] == [1, 3]
+    ax.clear()
+    surface = nc.plot.trajectory(learner, run.records, data, ax=ax).collections[0]
+    assert surface.zmin < run.train_error[-1] < run.train_error[0] < surface.zmax < 5 * run.train_error[0]

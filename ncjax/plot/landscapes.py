@@ -1,13 +1,18 @@
 """Functions over a plane: a model's answers over its inputs, and the error over the weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from ncjax.data.dataset import Data, as_dataset
+from ncjax.data.sources import as_table
+from ncjax.learner import Form, Learner, Patterns, key_parameter, with_key
 from ncjax.network import coding
 from ncjax.network.functions import error
+from ncjax.network.learner import underlying
 from ncjax.network.model import Model
 from ncjax.network.network import Network, Params, unravel
 from ncjax.plot.style import COLOURS, axes
@@ -22,29 +27,34 @@ def boundary(model: Model, data: Data, *, ax: Any = None) -> Any:
         raise ValueError(f"boundary draws a plane, so it needs 2 inputs, not {data.x.shape[1]}.")
     ax, x = axes(ax), model.raw_inputs(data)
     u, v = _mesh(x, 300, 0.1)
-    net = model.net[0] if isinstance(model.net, list) else model.net
-    regions = coding.class_of(net, model.outputs(np.column_stack([u.ravel(), v.ravel()])))
-    names = model.classes or tuple(range(max(2, net.sizes[-1])))
-    labels = coding.class_of(net, data.d) if data.labels is None else data.labels
+    net, schema = (each[0] if isinstance(each, list) else each for each in (model.net, model.train))
+    outputs = model.outputs(np.column_stack([u.ravel(), v.ravel()]))
+    regions, names = coding.class_of(net, outputs), model.classes or tuple(range(max(2, outputs[0].size)))
+    if (labels := data.labels) is None:
+        are_numbers = isinstance(net, Learner) and data.d.shape[1] == 1
+        labels = data.d[:, 0] if are_numbers else coding.class_of(net, data.d)
     colours = [COLOURS[i % len(COLOURS)] for i in range(len(names))]
     ax.contourf(u, v, regions.reshape(u.shape), np.arange(len(names) + 1) - 0.5, colors=colours, alpha=0.2)
     for i, name in enumerate(names):
         marker = _MARKERS[i % len(_MARKERS)]
         ax.scatter(*x[labels == name].T, color=colours[i], marker=marker, edgecolor="white", label=str(name))
-    ax.set(**dict(zip(("xlabel", "ylabel"), model.train.columns or ("input 0", "input 1"))))
+    ax.set(**dict(zip(("xlabel", "ylabel"), getattr(schema, "columns", None) or ("input 0", "input 1"))))
     ax.legend(fontsize="small")
     return ax
 
 
-def trajectory(net: Network, recorded_params: Params, data: Data, *, ax: Any = None) -> Any:
+def trajectory(net: Network | Learner, recorded_params: Params, data: Data, *, ax: Any = None) -> Any:
     """The path of the weights over the error surface, in the plane of the path's two principal directions.
 
     `recorded_params` is `run.records` from training with `record=lambda check: check.params`.
     """
-    if np.ndim(recorded_params[0][0]) != 3:
+    weights = Form.split(recorded_params)[1]
+    checks = {np.shape(a)[:1] for a in jax.tree.leaves(weights)}
+    is_network = isinstance(net := underlying(net), Network)
+    if len(checks) != 1 or (is_network and np.ndim(recorded_params[0][0]) != 3):
         raise ValueError("trajectory needs one run's records, made with record=lambda check: check.params.")
-    ax, data = axes(ax), as_dataset(data)
-    path = np.hstack([np.reshape(a, (len(a), -1)) for a in jax.tree.leaves(recorded_params)])
+    ax, error_at = axes(ax), _error_per_pattern(net, data)
+    path = np.hstack([np.reshape(a, (len(a), -1)) for a in jax.tree.leaves(weights)])
     path = path[np.isfinite(path).all(1)]
     centred = path - path[-1]
     directions = np.linalg.svd(centred - centred.mean(0), full_matrices=len(path) < 2)[2][:2]
@@ -52,7 +62,7 @@ def trajectory(net: Network, recorded_params: Params, data: Data, *, ax: Any = N
     u, v = _mesh(points, 60, 0.3)
 
     def height(point: jax.Array) -> jax.Array:
-        return error(net, unravel(net, path[-1] + point @ directions), data) / len(data)
+        return error_at(path[-1] + point @ directions)
 
     heights = jax.lax.map(height, np.column_stack([u.ravel(), v.ravel()]).astype(path.dtype), batch_size=60)
     surface = ax.contourf(u, v, np.reshape(heights, u.shape), 20, cmap="Blues_r")
@@ -63,6 +73,21 @@ def trajectory(net: Network, recorded_params: Params, data: Data, *, ax: Any = N
     ax.set(xlabel="first principal direction", ylabel="second principal direction")
     ax.legend(fontsize="small")
     return ax
+
+
+def _error_per_pattern(net: Network | Learner, data: Any) -> Callable[[jax.Array], jax.Array]:
+    """As a function of all the weights in one vector."""
+    if isinstance(net, Network):
+        data = as_dataset(data)
+        return lambda flat: error(net, unravel(net, flat), data) / len(data)
+    form, trained, carried = Form.split(net.init(jax.random.key(0)))
+    patterns, unflatten = as_table(data, "data").arrays, ravel_pytree(trained)[1]
+    key = None if getattr(key_parameter(net.error), "default", ...) is None else jax.random.key(0)
+
+    def one(flat: jax.Array, pattern: Patterns) -> jax.Array:
+        return with_key(net.error, form.join(unflatten(flat), carried), pattern, key)
+
+    return lambda flat: jax.vmap(one, (None, 0))(flat, patterns).mean()
 
 
 def _mesh(points: np.ndarray, count: int, margin: float) -> tuple[np.ndarray, ...]:

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from ncjax.arguments import one_of
 from ncjax.extras import extra
-from ncjax.network.network import Params
+from ncjax.network.network import Layer, Params
 from ncjax.plot.style import COLOURS, axes, uncrowd
 from ncjax.sweeps.result import Sweep
 from ncjax.sweeps.settings import group_numbers, label
 from ncjax.sweeps.values import for_each_member, title
+from ncjax.trees import is_real
 
 _FEW = 8
 """Up to this many values of a setting get a tick each."""
@@ -92,7 +94,13 @@ def _edges(levels: np.ndarray) -> np.ndarray:
 
 
 def hinton(params: Params, *, ax: Any = None) -> Any:
-    """Each weight as a square whose area is its size: a row for each unit, with its threshold θ last."""
+    """Each weight as a square whose area is its size: a row for each unit, with its threshold θ last.
+
+    Each trained array of a learner is drawn as a layer without thresholds.
+    """
+    if not (isinstance(params, tuple | list) and all(map(_is_layer, params))):
+        arrays = map(np.atleast_1d, filter(is_real, jax.tree.leaves(params)))
+        params = tuple(Layer(a.reshape(len(a), -1).astype(float), None) for a in arrays)
     ax, patches = axes(ax), extra("matplotlib.patches")
     tables = [np.column_stack([a for a in layer if a is not None]) for layer in params]
     largest, left = max(abs(table).max() for table in tables) or 1, 0
@@ -113,3 +121,9 @@ def hinton(params: Params, *, ax: Any = None) -> Any:
     ax.set(xlim=(-1, left - 1), ylim=(units - 0.4, -1.3), aspect="equal", ylabel="unit")
     ax.set_xlabel(f"input (blue is positive, orange negative; the largest is {largest:.3g})")
     return ax
+
+
+def _is_layer(pair: Any) -> bool:
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or np.ndim(pair[0]) != 2:
+        return False
+    return pair[1] is None or np.shape(pair[1]) == np.shape(pair[0])[:1]
