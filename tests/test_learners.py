@@ -80,6 +80,15 @@ def test_what_is_no_floating_array_is_carried_along_untrained(tmp_path):
     assert_close(mapped.last_params["w"], result.runs.last_params["w"], 1e-5)
 
 
+def test_a_module_can_be_recorded_and_needs_like_to_start_a_run_from_a_file(tmp_path):
+    mlp = nc.Learner(lambda key: eqx.nn.MLP(3, 2, 2, 1, key=key), lambda m, x, d: jnp.sum((m(x) - d) ** 2))
+    run = train(mlp, record=lambda check: check.params)
+    assert_identical(run.records.layers[0].weight[-1], run.last_params.layers[0].weight)
+    nc.save(tmp_path / "run", run)
+    with pytest.raises(ValueError, match="like="):
+        train(mlp, params=nc.load(tmp_path / "run").params)
+
+
 def test_an_nnx_state_comes_back_as_one():
     nnx = pytest.importorskip("flax.nnx", reason="NNX lags behind JAX's releases.", exc_type=ImportError)
     graph, _ = nnx.split(nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
@@ -263,7 +272,7 @@ REFUSALS = {
         nc.Learner(LINE.init, LINE.error, gradient=lambda w, x, d: x)
     ),
     "error must be a function": lambda: nc.Learner(LINE.init, 1.0),
-    "have 0 floating-point numbers": lambda: train(nc.Learner(lambda _: jnp.arange(3), LINE.error)),
+    "arrays hold 0 floating-point numbers": lambda: train(nc.Learner(lambda _: jnp.arange(3), LINE.error)),
     "within needs.*outputs=": lambda: train(nc.Learner(LINE.init, LINE.error), stop=nc.stop.within(0.1)),
     "cannot tell its outputs": lambda: train(nc.Learner(LINE.init, LINE.error)).model().predict(X),
     "init_scale is for a Network": lambda: train(init_scale=0.1),
@@ -271,6 +280,10 @@ REFUSALS = {
         KEY, LINE, nc.momentum(0.1), {"hidden": [2]}, (X, D), epochs=1
     ),
     "sample must return a tuple": lambda: train(data=nc.stream(random.uniform, 5)),
+    "with no dict": lambda: train(data=nc.stream(lambda key: ({"x": random.uniform(key)},), 5)),
+    "stream gives a Network targets": lambda: train(
+        NET, nc.stream(lambda key: (X[0], D[0]), 9), validation=nc.dataset(X, labels=D[:, 0])
+    ),
     "validation has patterns of": lambda: train(validation=(X[:, :2], D)),
     "int32 cannot hold": lambda: train(data=(X, np.full((20, 2), 2**40))),
     "With a stream, pass validation": lambda: nc.sweep(

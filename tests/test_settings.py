@@ -65,6 +65,27 @@ def test_a_float_among_a_learners_parameters_stays_untrained_when_it_is_a_settin
     assert [run.last_params[1].p for run in result] == [0.25, 0.5]
 
 
+@pytest.mark.parametrize("rest", [None, (2.0, jnp.ones(()), KEY)])
+def test_a_params_setting_trains_what_the_params_option_does(rest):
+    def error(params, x, d):
+        w, (fixed, trained, _) = params if rest else (params, (1, 1, None))
+        return (fixed * trained * w @ x - d[0]) ** 2
+
+    learner, rule = nc.Learner(lambda _: None, error), nc.delta_rule(0.001)
+    starts = [(jnp.full(3, w), rest) if rest else jnp.full(3, w) for w in (0.5, 1.0)]
+    member = nc.sweep(KEY, learner, rule, {"params": starts}, (X, D), epochs=2)[1]
+    assert_close(member.params, nc.train(KEY, learner, rule, (X, D), epochs=2, params=starts[1]).params, 1e-5)
+
+
+def test_a_members_learner_still_takes_its_key():
+    def net(size):
+        return nc.Learner(lambda _: jnp.ones(2), lambda w, x, key=None: size * w.sum() * (key is not None))
+
+    member = nc.sweep(KEY, net, nc.delta_rule(1.0), {"size": [1.0, 3.0]}, (X[:1],), epochs=1)[1]
+    assert member.net.outputs is None
+    assert nc.train(KEY, member.net, nc.delta_rule(1.0), (X[:1],), epochs=1).last_params.tolist() == [-2, -2]
+
+
 def test_a_member_with_a_traced_learner_makes_its_own_model():
     def net(gain):
         outputs = lambda w, x: gain * w @ x  # noqa: E731

@@ -19,6 +19,7 @@ from ncjax.runtime import devices, sealing
 from ncjax.runtime.lifting import Lifted
 from ncjax.runtime.sets import Sources, pattern_of
 from ncjax.stop import as_criteria
+from ncjax.storage import Absent
 from ncjax.training.job import Init, Job
 from ncjax.training.schedule import Schedule
 from ncjax.trees import Tree, is_array, is_finite, is_traced
@@ -83,7 +84,7 @@ def sealed_model(
         _require_small(net, max(len(source) for source in sources if source is not None))
     begin, shapes = _sealed_start(key, net, start)
     if not 0 < (count := shapes.weights) <= _MOST:
-        raise ValueError(f"The parameters have {count:,} floating-point numbers: give 1 to {_MOST:,}.")
+        raise ValueError(f"The params' arrays hold {count:,} floating-point numbers: give 1 to {_MOST:,}.")
     if isinstance(net, Network):
         return Sealed(begin, sealing.sealed_network(net, given, shapes.dtype, has_labels), shapes)
     pattern, held_out = pattern_of(sources[0]), pattern_of(sources[1] or sources[0])
@@ -97,6 +98,8 @@ def _sealed_start(key: jax.Array, net: Network | Learner, start: Start) -> tuple
     require_one_start(params is not None, scale is not None)
     if isinstance(net, Learner) and scale is not None:
         raise ValueError("init_scale is for a Network: give a Learner's init the scale.")
+    if any(isinstance(leaf, Absent) for leaf in jax.tree.leaves(params)):
+        raise ValueError("params comes from a file, which could not hold its functions: load it with like=.")
     begin, shapes = _random_start(key, net, scale) if params is None else _given_start(net, params)
     if resumed is None:
         return begin, shapes

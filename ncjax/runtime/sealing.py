@@ -198,7 +198,12 @@ def sealed_watchers(job: Job, model: Shapes, criteria: tuple[Criterion, ...], re
         return check._replace(net=check.net.net or net, params=model.form.join(*check.params))
 
     def sealed(watcher: Callable[[Check], Tree]) -> Lifted:
-        return Lifted.of(lambda check: watcher(shown(check)), example)
+        return Lifted.of(lambda check: _without_functions(watcher(shown(check))), example)
 
     criteria = tuple(replace(c, limit=sealed(c.limit)) if callable(c.limit) else c for c in criteria)
     return {"criteria": criteria, "record": record and sealed(record)}
+
+
+def _without_functions(tree: Tree) -> Tree:
+    """A module's activation is among its leaves, and no history can hold it."""
+    return jax.tree.map(lambda a: None if callable(a) else a, tree)

@@ -36,6 +36,8 @@ def _sampled(stream: Stream, key: jax.Array) -> Patterns:
     if not isinstance(pattern := stream.sample(key), tuple):
         kind = type(pattern).__name__
         raise TypeError(f"A stream's sample must return a tuple, such as (x, d) or (x,), not a {kind}.")
+    if any(isinstance(entry, dict) for entry in pattern):
+        raise TypeError("A stream's sample must return a tuple of arrays, with no dict: return its values.")
     return tuple(map(jnp.asarray, pattern))
 
 
@@ -49,13 +51,15 @@ def sources(train: Set, validation: Set | None) -> Sources:
     return source(train, "data"), source(validation, "validation")
 
 
-def has_labels(data: Set) -> bool:
+def has_labels(data: Set | None) -> bool:
     return isinstance(data, Dataset) and data.d is None
 
 
 def require_fit(net: Network | Learner | None, train: Set, validation: Set | None) -> None:
     if not isinstance(net, Network):
         return
+    if Stream in map(type, (train, validation)) and any(map(has_labels, (train, validation))):
+        raise ValueError("A stream gives a Network targets, so the other set needs them too, and not labels.")
     for data, name in ((train, "data"), (validation, "validation")):
         if isinstance(data, Stream):
             if (count := len(pattern := pattern_of(data))) != 2:

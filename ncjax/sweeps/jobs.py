@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from ncjax.sweeps.members import Recipe
 from ncjax.sweeps.settings import Columns, row_of, take_rows
 from ncjax.sweeps.variation import Row, Variant, example, merged, padded, variants
 from ncjax.training.job import Job
-from ncjax.trees import Tree, is_traced
+from ncjax.trees import Tree, is_array, is_traced, unwrap_keys, wrap_keys
 
 _RESUMED = "part of the sweep to resume"
 """A column under a name that no function can have as a parameter."""
@@ -35,10 +35,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _BatchSize:
-    """No pytree, so that members with another one go to another variant."""
+class _Fixed:
+    """Neither a number nor a pytree, so that members with another value go to another variant."""
 
-    value: int | None
+    value: Any
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Jobs:
         return dict(ChainMap({name: self.own[name] for name in own if name in self.own}, *named))
 
     def _setting(self, name: str, row: Row) -> Any:
-        return row[name] if name in self.own else self.given.get(name)
+        return row.get(name) if name in self.own else self.given.get(name)
 
     def _data(self) -> list[Variant]:
         columns = self._columns(("data", "validation"), ("fold", "patterns"))
@@ -100,6 +100,8 @@ class Jobs:
         columns = take_rows(columns, data.members)
         for name in self.own.keys() & {"slope", "init_scale"}:
             columns[name] = columns[name].astype(float) if columns[name].dtype.kind in "iu" else columns[name]
+        if "params" in self.own and isinstance(self.first_net, Learner):
+            columns["params"] = np.fromiter(map(_packed, columns["params"]), object)
         resumed = {}
         if self.resume is not None:  # The members of one of its parts have weights of one shape.
             columns.pop("params", None)
@@ -114,10 +116,11 @@ class Jobs:
         """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
         given = self.recipes["net"](row)
         net = members.network_for(jobs.require_model(given), {n: row[n] for n in row if n in self.own})
-        start = jobs.Start(self._setting("init_scale", row), self._setting("params", row))
-        start = jobs.Start(resumed=resumed[row[_RESUMED]]) if resumed else start
+        scale, params = self._setting("init_scale", row), self._setting("params", row)
+        params = _unpacked(params) if "params" in self.own and isinstance(self.first_net, Learner) else params
+        start = jobs.Start(resumed=resumed[row[_RESUMED]]) if resumed else jobs.Start(scale, params)
         sealed = jobs.sealed_model(self.key, net, given, start, sources, has_labels)
-        tree = sealed, _BatchSize(self._setting("batch_size", row))
+        tree = sealed, _Fixed(self._setting("batch_size", row))
         if isinstance(net, Network):
             return tree, net
         has_scalar = any(not a.shape for a in jax.tree.leaves(sealed.shapes.params[0]))
@@ -129,12 +132,13 @@ class Jobs:
     def _describe(self, rows: np.ndarray, nets: np.ndarray, pairs: np.ndarray) -> None:
         """Keep the members' models, and check a network against each distinct pair of sets."""
         if self.recipes["net"].is_function:
-            self.nets[rows] = [net or _later(partial(self._net, row)) for net, row in zip(nets, rows)]
+            like = nets[0] or self._net(rows[0])
+            self.nets[rows] = [net or _later(partial(self._net, row), like) for net, row in zip(nets, rows)]
         differ = self.recipes["data"].is_function or self.recipes["validation"].is_function
         for pair in {id(pair): pair for pair in (pairs if differ else pairs[:1])}.values():
             sets.require_fit(nets[0], *example(pair))
 
-    def _with_rules(self, rows: np.ndarray, sources: Tree, model: Tree, batch: _BatchSize) -> Iterator[Part]:
+    def _with_rules(self, rows: np.ndarray, sources: Tree, model: Tree, batch: _Fixed) -> Iterator[Part]:
         """A rule and the watchers are sealed for one member's job, and then put into that of all."""
         one = jobs.bare_job(self.key, example(model), example(sources), batch.value, self.options)
         seed, (train, held) = Varied(*np.unique(self.seeds[rows], return_inverse=True)), sources
@@ -152,11 +156,22 @@ class Jobs:
             yield Part(rows[some], replace(of_members(job, some), rule=rule, **watchers), model.shapes)
 
 
-def _later(make: Callable[[], Learner]) -> Learner:
+def _packed(params: Tree) -> Tree:
+    """`variants` turns floats into arrays and back, which would change what a learner trains."""
+    return jax.tree.map(lambda a: np.asarray(a)[None] if is_array(a) else _Fixed(a), unwrap_keys(params))
+
+
+def _unpacked(params: Tree) -> Tree:
+    return wrap_keys(jax.tree.map(lambda a: a.value if isinstance(a, _Fixed) else a[0], params))
+
+
+def _later(make: Callable[[], Learner], like: Learner) -> Learner:
     """The learner of a member whose settings were traced, made again when it is first called."""
     made = cache(make)
 
-    def call(name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: getattr(made(), name)(*args, **kwargs)
+    def call(name: str) -> Any:
+        signed = wraps(getattr(like, name), updated=())  # Its signature tells whether it takes a key.
+        return getattr(like, name) and signed(lambda *args, **named: getattr(made(), name)(*args, **named))
 
-    return Learner(call("init"), call("error"), gradient=call("gradient"), outputs=call("outputs"))
+    gradient = None if like.differentiates else call("gradient")
+    return Learner(call("init"), call("error"), gradient=gradient, outputs=call("outputs"))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ncjax.network.network import Layer
-from ncjax.trees import take
+from ncjax.trees import take, unwrap_keys
 
 Columns = dict[str, np.ndarray]
 
@@ -77,7 +77,9 @@ def _column(name: str, values: Any) -> np.ndarray:
     if isinstance(values, range):
         require_few(_length(values))
         values = np.arange(values.start, values.stop, values.step)
-    if hasattr(values, "__array__") and np.ndim(values) == 1 and np.asarray(values).dtype != object:
+    if name == "params":  # A learner's may be a vector, which must stay an array.
+        column = np.fromiter(values, object)
+    elif hasattr(values, "__array__") and np.ndim(values) == 1 and np.asarray(values).dtype != object:
         column = np.array(values)
     else:
         cells = [_cell(value) for value in values]
@@ -130,7 +132,7 @@ def groups_of(numbers: np.ndarray) -> list[np.ndarray]:
 
 
 def _identity(cell: Any) -> Any:
-    leaves, structure = jax.tree.flatten(cell)
+    leaves, structure = jax.tree.flatten(unwrap_keys(cell))
     is_value = (str, numbers.Number)
     return structure, *(
         a if isinstance(a, is_value) else np.asarray(a).tobytes() if hasattr(a, "dtype") else id(a)
