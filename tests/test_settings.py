@@ -77,6 +77,12 @@ def test_a_params_setting_trains_what_the_params_option_does(rest):
     assert_close(member.params, nc.train(KEY, learner, rule, (X, D), epochs=2, params=starts[1]).params, 1e-5)
 
 
+def test_a_params_setting_keeps_its_precision(float64):
+    starts = [(nc.Layer(np.full((2, 3), w, "f"), np.zeros(2, "f")),) for w in (0.1, 0.2)]
+    result = nc.sweep(KEY, nc.Network((3, 2)), RULE, {"params": starts}, (X, D), epochs=1)
+    assert result.runs.params[0].weights.dtype == np.float32
+
+
 def test_a_members_learner_still_takes_its_key():
     def net(size):
         return nc.Learner(lambda _: jnp.ones(2), lambda w, x, key=None: size * w.sum() * (key is not None))
