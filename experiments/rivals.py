@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from cases import FLOORS, contenders
+from cases import FIXED, contenders
 from timing import alternate, machine, table
 
 SAMPLE = 2
@@ -94,9 +94,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a quick trial, too small to draw conclusions")
     cases = (
-        [replace(FLOORS[0], epochs=5)]
+        [replace(FIXED[0], epochs=5)]
         if parser.parse_args().small
-        else [FLOORS[i] for i in (0, 1, 5, 6, 7, 8, 9)]
+        else [FIXED[i] for i in (0, 1, 5, 6, 7, 8, 9)]
     )
     warnings.filterwarnings("ignore", "Stochastic Optimizer")  # It stops at max_iter, as it was told to.
     print(machine(), "\nHow many times longer each takes than nc.sweep:")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from cases import Case
-from timing import alternate, in_a_fresh_process, machine, once, peak_mib, table
+from timing import alternate, in_a_fresh_process, machine, once, peak_mib, problem, table
 
 import ncjax as nc
 
@@ -16,7 +15,7 @@ USUAL = dict(sizes=(4, 8, 3), members=1024, patterns=120, epochs=200, batch_size
 
 
 def sweeper(sizes, members, patterns, **options):
-    data, seeds = Case(sizes, patterns, "", 1, 1, 1, 1).data(), max(1, members // 64)
+    data, seeds = problem(sizes, patterns), max(1, members // 64)
     settings = nc.grid(
         seed=range(seeds), eta=np.geomspace(0.003, 0.03, members // seeds) / max(1, patterns / 1e4)
     )

@@ -4,89 +4,75 @@ import argparse
 import itertools
 from dataclasses import replace
 from functools import partial
+from statistics import geometric_mean
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import recipe
-from cases import FLOORS, Case, contenders, drawn
-from timing import alternate, in_a_fresh_process, machine, once, peak_mib, table
+from cases import FIXED, contenders, drawn
+from timing import alternate, in_a_fresh_process, machine, once, problem, table
 
 import ncjax as nc
+
+INTERFACES = ("sweep", "train", "jit(vmap(train))", "nc.vmap")
+GROUPS = {
+    "Gradient rules, under 2,000 weights": lambda c: (
+        not c.learner and c.rule != "anneal" and c.weights < 2000
+    ),
+    "Annealing": lambda c: c.rule == "anneal",
+    "Own learners, under 2,000 weights": lambda c: c.learner and c.weights < 2000,
+    "Anything else": lambda c: c.rule != "anneal" and c.weights >= 2000,
+}
 
 
 def measure(case, rounds):
     works = contenders(case)
-    if case.members > 1:
-        del works["train"]
-    first, memory = once(works["sweep"]).seconds, peak_mib()
-    for name in works.keys() - {"sweep"}:
-        works[name]()
-    return alternate(works, rounds), first, memory
-
-
-def peak_flops():
-    """What the matrix library reaches on a large product: the practical peak."""
-    a = jnp.ones((3000, 3000))
-    full = jax.jit(partial(jnp.matmul, precision="highest"))
-    full(a, a).block_until_ready()
-    return 2 * 3000**3 / alternate({"": lambda: full(a, a).block_until_ready()[0, 0]}, 5)[""].seconds
+    firsts = {name: once(work).seconds for name, work in works.items()}
+    times = alternate(works, rounds)
+    return times, {name: firsts[name] - times[name].seconds for name in works}
 
 
 def rows(cases, rounds, ratios):
-    peak = peak_flops()
     for case in cases:
-        times, first, memory = in_a_fresh_process(measure, case, rounds)
-        ours, theirs = times["sweep"], times["recipe"]
-        ratios[case] = ratio = {name: theirs.seconds / each.seconds for name, each in times.items()}
-        floor = {"Floor": f"{case.floor}×" + " (below)" * (ratio["sweep"] < case.floor)} if case.floor else {}
-        large = case.rule != "anneal" and case.weights >= 2000
+        times, waits = in_a_fresh_process(measure, case, rounds)
+        theirs = min(times["every core"], times["one device"])
+        ratios[case] = ratio = {
+            name: theirs.seconds / times[name].seconds for name in INTERFACES if name in times
+        }
+        target = f"{case.target}×" + " (missed)" * (ratio["sweep"] < case.target) if case.target else None
         yield {
-            "Network, patterns": f"{'-'.join(map(str, case.sizes))}, {case.patterns}",
-            "Learning": case.learning,
-            "Members, epochs": f"{case.seeds} × {case.values}, {case.epochs}",
+            "Work": case,
+            "Seeds × settings, epochs": f"{case.seeds} × {case.values}, {case.epochs}",
             "Recipe, ms": f"{1000 * theirs.seconds:.0f}",
-            **floor,
-            "`sweep`": f"{ratio['sweep']:.1f}×"
-            + (f" (`train` {ratio['train']:.1f}×)" if "train" in ratio else ""),
-            "`vmap`": f"{ratio['vmap']:.1f}×",
-            "First call": f"+{first - ours.seconds:.1f} s",
-            "MiB": f"{memory:.0f}",
-            "Cores": f"{theirs.cores:.1f} / {ours.cores:.1f}",
-            "Of peak": f"{case.flops / ours.seconds / peak:.0%}" if large else "",
-            "Errors": f"{theirs.value:.3g} / {ours.value:.3g}",
+            **({"Target": target} if target else {}),
+            **{f"`{name}`": f"{ratio[name]:.1f}×" if name in ratio else "" for name in INTERFACES},
+            "Compiling, s": f"{waits['one device']:.1f} / {waits['sweep']:.1f}",
+            "Errors": f"{theirs.value:.3g} / {times['sweep'].value:.3g}",
         }
 
 
 def summary(ratios):
-    groups = {
-        "gradient rules": lambda case: case.rule != "anneal",
-        "annealing": lambda case: case.rule == "anneal",
-        "under 2,000 weights": lambda case: case.weights < 2000,
-        "pattern learning and tiny sets": lambda case: case.batch == 1 or case.patterns <= 32,
-    }
-    for name, belongs in groups.items():
+    for group, belongs in GROUPS.items():
         if found := [ratio for case, ratio in ratios.items() if belongs(case)]:
-            row = {"Cases": f"{name} ({len(found)})"}
-            for interface in ("sweep", "vmap"):
-                each = np.array([ratio[interface] for ratio in found])
-                row |= {f"`{interface}`, geometric mean": f"{np.exp(np.log(each).mean()):.1f}×"}
-                row |= {f"`{interface}`, lowest": f"{each.min():.1f}×"}
-            yield row
+            columns = {name: [ratio[name] for ratio in found] for name in INTERFACES if name != "train"}
+            yield {"Geometric mean (lowest)": f"{group}: {len(found)} cases"} | {
+                f"`{name}`": f"{geometric_mean(each):.1f}× ({min(each):.1f}×)"
+                for name, each in columns.items()
+            }
 
 
 def own_loop(rounds):
     """ncjax's rules against their optax counterparts, in one and the same loop."""
     pairs = {
         "delta_rule": (nc.delta_rule, optax.sgd),
-        "momentum": (nc.momentum, partial(optax.sgd, momentum=0.9)),
+        "momentum": (nc.momentum, recipe.momentum),
     }
     pairs["rprop"] = nc.rprop, optax.rprop
     for (name, makers), (sizes, members) in itertools.product(
         pairs.items(), [((4, 8, 3), 1024), ((256, 256, 10), 4)]
     ):
-        data, keys = Case(sizes, 8, "", 8, 1, 1, 1).data(), jax.random.split(jax.random.key(0), members)
+        data, keys = problem(sizes, 8), jax.random.split(jax.random.key(0), members)
 
         def loop(make, key, eta, sizes=sizes, data=data):
             def step(carry, _):
@@ -113,14 +99,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, help="time cases drawn from this seed, not the fixed ones")
     parser.add_argument("--draws", type=int, default=24, help="how many cases to draw")
+    parser.add_argument("--only", type=int, nargs="+", help="the numbers of the cases to time, from 0")
     parser.add_argument("--rounds", type=int, default=3, help="how many alternating runs to take the best of")
     parser.add_argument("--own-loop", action="store_true", help="time the rules in a user's own loop instead")
     parser.add_argument("--small", action="store_true", help="a quick trial, too small to draw conclusions")
     args, ratios = parser.parse_args(), {}
-    cases = FLOORS if args.seed is None else list(itertools.islice(drawn(args.seed), args.draws))
+    cases = FIXED if args.seed is None else list(itertools.islice(drawn(args.seed), args.draws))
+    cases = [cases[i] for i in args.only] if args.only else cases
     print(machine())
     if args.own_loop:
         table(own_loop(args.rounds))
     else:
-        table(rows([replace(FLOORS[0], epochs=10)] if args.small else cases, args.rounds, ratios))
+        table(rows([replace(FIXED[0], epochs=10)] if args.small else cases, args.rounds, ratios))
         table(summary(ratios))

@@ -4,17 +4,16 @@ Each returns `one(shared, own)`, its two arguments, and any rival other than `ja
 """
 
 import itertools
+from functools import partial
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import joblib
 import numpy as np
 import optax
 import recipe
 from jax import lax
 
-jax.config.update("jax_num_cpu_devices", joblib.cpu_count())
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 FIRST = np.int32(0)
 
@@ -67,7 +66,7 @@ def in_chunks(f, x, d, size=16):
 
 
 def descent(sizes, n, seeds, values, epochs, batch):
-    """The job of `recipe.descend`. Members share one order, unless only their seeds differ."""
+    """The job of `recipe.descent`. Members share one order, unless only their seeds differ."""
 
     def one(shared, own):
         (x, d), (params, eta, *salt) = shared, own
@@ -93,14 +92,13 @@ def descent(sizes, n, seeds, values, epochs, batch):
     params = [(w.swapaxes(1, 2).repeat(values, 0), t.repeat(values, 0)) for w, t in params]
     salts = [np.arange(seeds, dtype="u4").repeat(values)] if values == 1 else []
 
-    def rival():
-        return recipe.on_every_core(recipe.descend, KEY, sizes, *data, etas, seeds, epochs, batch)
-
+    plain = recipe.descent(partial(recipe.init, sizes=sizes), recipe.error, recipe.momentum, epochs, n, batch)
+    rival = recipe.on_every_core(plain, data, seeds, etas)
     return one, data, (params, np.tile(etas, seeds), *salts), rival
 
 
 def annealing(sizes, n, seeds, values, epochs):
-    """The job of `recipe.anneal`, on cached sums, for one hidden layer. It has no branches."""
+    """The job of `recipe.annealing`, on cached sums, for one hidden layer. It has no branches."""
     moves = epochs * sum((a + 1) * b for a, b in itertools.pairwise(sizes))
 
     def row(a, i):
@@ -160,9 +158,7 @@ def annealing(sizes, n, seeds, values, epochs):
     data, heats, count = teacher(sizes, n), np.geomspace(0.003, 0.03, values, dtype="f4"), seeds * values
     params = jax.vmap(lambda key: recipe.init(key, sizes))(jax.random.split(KEY, count))
 
-    def rival():
-        return recipe.on_every_core(recipe.anneal, KEY, sizes, *data, heats, seeds, moves)
-
+    rival = recipe.on_every_core(recipe.annealing(sizes, moves), data, seeds, heats)
     return one, data, (params, np.tile(heats, seeds), 1000003 * np.arange(count, dtype="u4")), rival
 
 

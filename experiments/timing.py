@@ -1,4 +1,4 @@
-"""What the benchmarks share: alternating runs, fresh processes and Markdown tables."""
+"""What the benchmarks share: alternating runs, fresh processes, data and Markdown tables."""
 
 import multiprocessing
 import os
@@ -57,3 +57,10 @@ def table(rows):
         if number == 0:
             print("\n| " + " | ".join(row) + " |\n" + "| --- " * len(row) + "|")
         print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
+
+
+def problem(sizes, patterns):
+    """Normal inputs, and the signs of a linear teacher's outputs."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(patterns, sizes[0])).astype("f4")
+    return x, (x @ rng.normal(size=(sizes[0], sizes[-1])) > 0).astype("f4")
