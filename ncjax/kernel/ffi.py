@@ -1,12 +1,13 @@
 """The call from XLA into a kernel, by the foreign function interface of `xla/ffi/api/c_api.h`.
 
-A kernel's machine code travels inside the XLA program. It is loaded when XLA instantiates the program, and
-released when XLA destroys it, which is never while it runs. `handler.ll` does all that happens in between.
+A kernel's text travels inside the XLA program. It is compiled and loaded when XLA instantiates the program,
+and released when XLA destroys it, which is never while it runs. `handler.ll` does all that lies between.
 """
 
 import base64
 import ctypes as c
 import threading
+import zlib
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -66,7 +67,7 @@ def call(
     """The kernel's memory is one more result, so that XLA owns it: a `%Job`, and an arena for each worker."""
     tables = [np.ravel(table).view(np.uint8) for table in plan.block.tables]
     header = 8 * (6 + len(results) + len(operands) + len(tables)) + 64  # With room to align the arenas.
-    code = native.compiled(f"{plan.block.text}\n{_description(plan, header)}")
+    code = zlib.compress(f"{plan.block.text}\n{_description(plan, header)}".encode(), 1)
     with _lock:
         _register()
     job = jax.ShapeDtypeStruct((header + plan.workers * plan.block.arena,), np.uint8)
@@ -129,10 +130,11 @@ def _describe(frame: Struct) -> int | None:
 def _instantiate(frame: Struct) -> int | None:
     """Load the code in the call's attribute, and make its `@kernel` the state that XLA will release."""
     loaded_kernels()
+    code = native.compiled(zlib.decompress(base64.b64decode(c.string_at(*frame.attributes.items[0][:2]))).decode())
     with _lock:
         if not _global("state_type").value and (error := _introduce(frame)):
             return error
-        engine = native.loaded(base64.b64decode(c.string_at(*frame.attributes.items[0][:2])))
+        engine = native.loaded(code)
         kernel = engine.get_global_value_address("kernel")
         _kernels[kernel] = engine
     return _ask(frame, "set_state", frame.context, 0, c.addressof(_global("state_type")), kernel)

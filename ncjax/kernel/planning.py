@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from ncjax.kernel.blocks import Block, Grid, Layout, generate
 from ncjax.kernel.code import Machine
-from ncjax.kernel.program import Program
+from ncjax.kernel.program import Program, Shape
 from ncjax.kernel.rival import traffic, xla_cycles
 
 _CYCLES_TO_CALL, _CYCLES_TO_WAKE = 2000, 1e5
 """What XLA takes to call a kernel, and the least work that is worth another thread."""
+_CYCLES_TO_WRITE = 500
+"""For each character of a layout. Another one is not tried if the kernel is done sooner than that."""
 
 
 class Plan(NamedTuple):
@@ -38,13 +40,26 @@ def plan(program: Program, grid: Grid, machine: Machine, cores: int, lanes: int 
     width = min(machine.width, 1 << (share - 1).bit_length())
     if lanes or width == 1:
         return tried(lanes or 1, everyone)
-    # Along one axis of a grid, members share more, such as the order of their patterns.
-    choices = dict.fromkeys([*((a,) for a in everyone if 2 * grid.sizes[a] > width), everyone])
-    best = quickest(*(tried(width, axes) for axes in choices))
+    best = quickest(*(tried(width, axes) for axes in _promising(grid, everyone, width)))
+    if not is_open_ended and best.cycles * calls < _CYCLES_TO_WRITE * len(best.block.text):
+        return best
     # Code that waits for its results has time for a second vector, and would wait as long for one member.
     if best.block.waiting > 0.1 and share > width:
         best = quickest(best, tried(2 * width, best.block.layout.axes))
     return best if best.block.waiting > 0.3 and share >= width else quickest(best, tried(1, ()))
+
+
+def _promising(grid: Grid, everyone: Shape, width: int) -> list[Shape]:
+    """Along one axis of a grid, members share more, such as the order of their patterns."""
+    choices = dict.fromkeys([*((a,) for a in everyone if 2 * grid.sizes[a] > width), everyone])
+    varying = {axes: {k for k, f in enumerate(grid.mapped) if any(f[a] for a in axes)} for axes in choices}
+    sizes = {axes: math.prod(grid.sizes[a] for a in axes) for axes in choices}
+    waste = {axes: -size % width / size for axes, size in sizes.items()}
+    kept: list[Shape] = []
+    for axes in sorted(choices, key=lambda axes: (waste[axes], len(varying[axes]))):
+        if not any(varying[better] <= varying[axes] for better in kept):
+            kept.append(axes)
+    return kept
 
 
 def _cache_misses(arena: int) -> float:

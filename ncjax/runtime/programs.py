@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,31 +16,27 @@ _KEPT = 64
 
 _programs: OrderedDict[Any, "Program"] = OrderedDict()
 _lock = threading.Lock()
+_compilers = ThreadPoolExecutor(thread_name_prefix="ncjax compiler")
 
 
 class Program:
-    """A function traced on the caller's thread, under the caller's settings, and compiled when first run."""
+    """A function traced on the caller's thread, under the caller's settings, and compiled on another."""
 
     def __init__(self, function: Callable[..., Any], args: Any, device: Any) -> None:
         sharding = jax.sharding.make_single_device_sharding(device)
         with jax.numpy_dtype_promotion("standard"):
-            self._lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*args)
+            lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*args)
         self._x64 = bool(jax.config.read("jax_enable_x64"))
         self._refuses_nans = jax.config.jax_debug_nans  # type: ignore[attr-defined]
-        self._compiling = threading.Lock()
-        self._compiled: Any = None
-        self.results = self._lowered.out_info
+        self._compiled = _compilers.submit(lowered.compile)
+        self.results = lowered.out_info
         """The shapes and types that a call returns."""
         self.pace = 0.0
         """Steps per second, as its caller last measured them."""
 
     def __call__(self, *args: Any) -> Any:
-        with self._compiling:
-            if self._compiled is None:
-                self._compiled = self._lowered.compile()
-                del self._lowered
         with jax.enable_x64(self._x64), jax.debug_nans(False):  # A worker thread inherits neither.
-            results = self._compiled(*args)
+            results = self._compiled.result()(*args)
         if self._refuses_nans and any(np.isnan(np.asarray(a)).any() for a in jax.tree.leaves(results)):
             raise FloatingPointError("Training made a NaN. Without jax.debug_nans, the member ends DIVERGED.")
         return results
