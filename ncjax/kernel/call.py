@@ -27,7 +27,10 @@ class Options(NamedTuple):
     width: int | None = None
     lanes: int | None = None
     calls: int = 10
-    """How often the kernel is thought to run, which decides where long code is worth compiling."""
+    """How often the kernel is thought to run, which decides where long code is worth compiling.
+
+    If only once, compiling is all that counts, and a kernel is quicker at that than XLA.
+    """
 
 
 @dataclass(eq=False, repr=False)

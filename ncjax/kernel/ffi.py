@@ -130,7 +130,9 @@ def _describe(frame: Struct) -> int | None:
 def _instantiate(frame: Struct) -> int | None:
     """Load the code in the call's attribute, and make its `@kernel` the state that XLA will release."""
     loaded_kernels()
-    code = native.compiled(zlib.decompress(base64.b64decode(c.string_at(*frame.attributes.items[0][:2]))).decode())
+    code = native.compiled(
+        zlib.decompress(base64.b64decode(c.string_at(*frame.attributes.items[0][:2]))).decode()
+    )
     with _lock:
         if not _global("state_type").value and (error := _introduce(frame)):
             return error

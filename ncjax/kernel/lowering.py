@@ -42,7 +42,8 @@ def _plan(call: Call, grid: Grid) -> planning.Plan | None:
     options, cores = call.options, joblib.cpu_count()
     machine = native.host()._replace(width=options.width or native.host().width)
     plan = planning.plan(call.program, grid, machine, cores, options.lanes, options.calls)
-    if not (options.strict or options.lanes or planning.beats_xla(plan, call.program, grid, machine, cores)):
+    is_decided = options.strict or options.lanes or options.calls == 1
+    if not (is_decided or planning.beats_xla(plan, call.program, grid, machine, cores)):
         log.info("XLA does the work, since it is as fast on arrays this large, or on so little arithmetic.")
         return None
     lanes = plan.block.layout.lanes

@@ -52,12 +52,13 @@ def vmap(fun: Function, in_axes: Axes = 0, out_axes: Axes = 0, *, strict: bool =
     return jax.vmap(kernelized(fun, strict), in_axes, out_axes)
 
 
-def kernelized(fun: Function, strict: bool = False) -> Function:
+def kernelized(fun: Function, strict: bool = False, once: bool = False) -> Function:
     """`fun` as one member of a kernel, to which each `jax.vmap` around it adds an axis of members."""
 
     @functools.wraps(fun)
     def member(*args: Any, **kwargs: Any) -> Any:
         chosen = options.value._replace(strict=strict or options.value.strict)
+        chosen = chosen._replace(calls=1) if once else chosen
         if chosen.plain or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             leave_to_xla(chosen, "a call inside nc.plain_jax() or jax.disable_jit()")
             return fun(*args, **kwargs)
