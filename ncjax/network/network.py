@@ -122,17 +122,29 @@ def init(key: jax.Array, net: Network, scale: Any = None) -> Params:
         keys = jax.random.split(random_key(key), len(net.shapes))
         drawn = [jnp.asarray(net.init(key, shape[::-1]), float).T for key, shape in zip(keys, net.shapes)]
         return as_params(net, [(w, jnp.zeros_like(w[..., 0]) if net.thresholds else None) for w in drawn])
-    draws = jax.random.uniform(random_key(key), (net.weight_count,), minval=-1, maxval=1)
-    limits = [1 / math.sqrt(fan_in) if scale is None else number("scale", scale) for _, fan_in in net.shapes]
-    scalings = [partial(jnp.multiply, jnp.asarray(limit, draws.dtype)) for limit in limits]
-    return tuple(map(jax.tree.map, scalings, unravel(net, draws)))
+    layers = unravel(net, draws(random_key(key), net.weight_count))
+    scalings = [
+        partial(jnp.multiply, jnp.asarray(k, float))
+        for k in limits(net, None if scale is None else number("scale", scale))
+    ]
+    return tuple(map(jax.tree.map, scalings, layers))
 
 
-def unravel(net: Network, flat: jax.Array) -> Params:
+def draws(key: jax.Array, count: int) -> jax.Array:
+    return jax.random.uniform(key, (count,), minval=-1, maxval=1)
+
+
+def limits(net: Network, scale: Any) -> list[Any]:
+    """How large each layer's random weights may be."""
+    return [1 / math.sqrt(fan_in) if scale is None else scale for _, fan_in in net.shapes]
+
+
+def unravel(net: Network, flat: Any) -> Params:
     """The parameters in a vector that holds each layer's weights and then its thresholds."""
     layers = []
     for indices, (units, fan_in) in zip(index_ranges(net), net.shapes):
-        weights, thresholds = jnp.split(flat[indices.start : indices.stop], [units * fan_in])
+        border = indices.start + units * fan_in
+        weights, thresholds = flat[indices.start : border], flat[border : indices.stop]
         layers.append(Layer(weights.reshape(units, fan_in), thresholds if net.thresholds else None))
     return tuple(layers)
 

@@ -14,6 +14,7 @@ from ncjax.runtime import plan
 from ncjax.runtime.frozen import freeze
 from ncjax.runtime.programs import Program, program
 from ncjax.runtime.varied import Varied, first_of
+from ncjax.runtime.widening import resized, widened
 from ncjax.training.checks import Reading
 from ncjax.training.job import Job
 from ncjax.training.loop import Stretch, advance, in_kernel
@@ -26,12 +27,14 @@ class Calls:
     """`places` are the `(rows, width)` members of one call, as `dealt` gives them."""
 
     def __init__(
-        self, job: Job, size: int, found: Shapes, devices: list[Any], earlier: plan.Plan | None
+        self, job: Job, size: int, found: Shapes, devices: list[Any], earlier: plan.Plan | None, widens: bool
     ) -> None:
+        wide = widened(job, found) if widens or (earlier and earlier.is_wide) else None
+        job, found = (wide.job, wide.shapes) if wide else (job, found)
         self._frozen, numbers = freeze(unwrap_keys(job))
         seeds = np.zeros(size) if job.seed is None else job.seed.table[job.seed.rows]
         self._family, self._home = plan.families(numbers, seeds), devices[0]
-        self.plan = _plan(job, found, numbers, self._family, devices, earlier)
+        self.plan = _plan(job, found, numbers, self._family, devices, earlier)._replace(is_wide=bool(wide))
         self._numbers = [Varied.of(a, size) if kind else a for a, kind in zip(numbers, self.plan.kinds)]
         shared = [None if isinstance(a, Varied) else a for a in self._numbers]
         self._shared = {device: jax.device_put(shared, device) for device in devices}
@@ -41,14 +44,28 @@ class Calls:
         member, noise = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._beginner.results)
         arguments = member, take(noise, np.s_[:, 0]), Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
         self.advancers = {device: self._program(_advance, device, *arguments) for device in devices}
-        self.shapes = _of_one(member, 2), _of_one(noise, 2), _of_one(self.advancers[self._home].results[1], 3)
+        self._compiled_for, history = _of_one(member, 2), self.advancers[self._home].results[1]
+        own = wide.narrowed(self._compiled_for) if wide else self._compiled_for
+        self.shapes = own, _of_one(noise, 2), _of_one(history, 3)
         """Those of one member, its noise and one of its readings."""
 
     def dealt(self, members: np.ndarray) -> np.ndarray:
         return plan.calls(self.plan, members, self._family) if members.size else members
 
     def begin(self, places: np.ndarray) -> tuple[Member, Noise]:
-        return self._beginner(self.numbers(places, self._home), self._grid)
+        members, noise = self._beginner(self.numbers(places, self._home), self._grid)
+        return self._fitted(members, self.shapes[0]), noise
+
+    def advance(
+        self, device: Any, numbers: list[Any], members: Member, noise: Noise, stretch: Stretch
+    ) -> tuple[Member, Reading]:
+        members, history = self.advancers[device](
+            numbers, self._fitted(members, self._compiled_for), noise, stretch
+        )
+        return self._fitted(members, self.shapes[0]), history
+
+    def _fitted(self, members: Member, like: Member) -> Member:
+        return resized(members, like) if self.plan.is_wide else members
 
     def numbers(self, places: np.ndarray, device: Any) -> list[Any]:
         """The job's, for the members in these places."""
@@ -101,7 +118,7 @@ def _over_members(function: Callable[..., T], kinds: tuple[int, ...], *others: i
 def _begin(thaw: Callable[[Any], Job], kinds: tuple[int, ...], *args: Any) -> tuple[Member, Noise]:
     def one(numbers: list[Any], _: jax.Array) -> tuple[Member, Noise]:
         job = wrap_keys(thaw(numbers))
-        return unwrap_keys(with_own_draws(kernelized(start), job, job))
+        return unwrap_keys(with_own_draws(kernelized(start, once=True), job, job))
 
     return _over_members(one, kinds, plan.OWN)(*args)
 

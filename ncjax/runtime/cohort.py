@@ -32,7 +32,14 @@ class Cohort:
     """The `job` has a `Varied` wherever its members differ. An `earlier` plan is kept if it can serve."""
 
     def __init__(
-        self, job: Job, size: int, found: Shapes, schedule: Schedule, devices: list[Any], earlier: Plan | None
+        self,
+        job: Job,
+        size: int,
+        found: Shapes,
+        schedule: Schedule,
+        devices: list[Any],
+        earlier: Plan | None = None,
+        widens: bool = False,
     ) -> None:
         self.job, self.size, self.devices, self.schedule, self._form = (
             job,
@@ -41,7 +48,7 @@ class Cohort:
             schedule,
             found.form,
         )
-        self.calls = Calls(job, size, found, devices, earlier)
+        self.calls = Calls(job, size, found, devices, earlier, widens)
         member, _, reading = self.calls.shapes
         self.result_bytes = size * (nbytes(member) + schedule.checks * nbytes(reading))
 
@@ -64,18 +71,18 @@ class Cohort:
 
     def _train(self, device: Any, places: np.ndarray, cancel: Event) -> None:
         """Stretches end when the clock says, which changes no result: the program carries on where it was."""
-        advance, numbers = self.calls.advancers[device], self.calls.numbers(places, device)
+        program, numbers = self.calls.advancers[device], self.calls.numbers(places, device)
         members, noise = self._state(self.ledger.members, places)
-        running, pace = members.is_running, advance.pace
+        running, pace = members.is_running, program.pace
         enough = _QUORUM * running.sum() * (self.size > 1)
         while running.sum() > enough and not cancel.is_set():
             begin, started = int(np.asarray(members.epochs)[running].min()), time.perf_counter()
             end = min(self.schedule.epochs, begin + max(1, int(pace * _STRETCH_SECONDS)))
             stretch = Stretch.of(self.schedule, begin, end, self.calls.plan.capacity)
-            members, history = advance(numbers, members, noise, stretch)
+            members, history = self.calls.advance(device, numbers, members, noise, stretch)
             paces = np.clip(np.asarray(members.epochs) - begin, 0, None) / (time.perf_counter() - started)
             # The next call may have no spare places, so what it is told counts them as having stood still.
-            advance.pace, pace = max(np.mean(paces * running), advance.pace / 2), paces.max()
+            program.pace, pace = max(np.mean(paces * running), program.pace / 2), paces.max()
             self.ledger.commit(places, members, history, stretch)
             running = np.asarray(members.status) == Status.RUNNING.value
 
@@ -112,7 +119,7 @@ class Cohort:
         stretch, device = Stretch.of(Schedule(1, 0), 0, 0, self.calls.plan.capacity), self.devices[0]
         for places in self.calls.dealt(np.flatnonzero(chosen)):
             numbers, rows = self.calls.numbers(places, device), places[places >= 0]
-            _, history = self.calls.advancers[device](numbers, *self._state(members, places), stretch)
+            _, history = self.calls.advance(device, numbers, *self._state(members, places), stretch)
             for name, was, now in zip(("training", "validation"), take(errors, rows), history):
                 if was is not None:
                     _require_close(name, was, np.asarray(now)[places >= 0, 0], size[rows])

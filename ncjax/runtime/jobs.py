@@ -114,7 +114,7 @@ def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[I
         like = partial(jax.ShapeDtypeStruct, dtype=jnp.result_type(float))
         layers = tuple(Layer(like(s), like(s[:1]) if net.thresholds else None) for s in net.shapes)
         scale = None if scale is None else number("init_scale", scale)
-        return Partial(_uniform, Network(net.sizes, thresholds=net.thresholds), scale), Shapes.of(layers)
+        return Partial(uniform_start, Network(net.sizes, thresholds=net.thresholds), scale), Shapes.of(layers)
     shapes = []
 
     def begin(key: jax.Array) -> Tree:
@@ -125,7 +125,7 @@ def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[I
     return Lifted.of(begin, key), shapes[0]
 
 
-def _uniform(net: Network, scale: Any, key: jax.Array) -> Tree:
+def uniform_start(net: Network, scale: Any, key: jax.Array) -> Tree:
     return init(key, net, scale), []
 
 

@@ -42,13 +42,13 @@ class Ledger:
         checks = slice(first, first + stretch.stop - skipped)
         due, were_running = self.schedule.before(self.members.epochs[rows]), self.members.is_running[rows]
         are_all_new = due.max() <= first and were_running.all()
-        with self.lock:
-            for table, fresh in zip(*map(jax.tree.leaves, (self.history, history))):
-                fresh = _present(np.asarray(fresh)[:, :, skipped : stretch.stop], places)
-                if not are_all_new:
-                    is_new = were_running[:, None] & (np.arange(checks.start, checks.stop) >= due[:, None])
-                    fresh = where_checks(is_new, fresh, table[rows, checks])
-                table[rows, checks] = fresh
+        for table, fresh in zip(*map(jax.tree.leaves, (self.history, history))):
+            fresh = _present(np.asarray(fresh)[:, :, skipped : stretch.stop], places)
+            if not are_all_new:
+                is_new = were_running[:, None] & (np.arange(checks.start, checks.stop) >= due[:, None])
+                fresh = where_checks(is_new, fresh, table[rows, checks])
+            table[rows, checks] = fresh
+        with self.lock:  # A save may see readings that are ahead of their members, which resuming ignores.
             _store(self.members, places, members)
 
     def run(self) -> Run:

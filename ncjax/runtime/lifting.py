@@ -1,7 +1,7 @@
 """A user's function as data: the operations that it performs now, and apart from them its numbers."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,11 +14,18 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 from ncjax.runtime.identity import identity
+from ncjax.runtime.varied import first_of
 from ncjax.trees import Tree, is_array, is_real
 
 _SPECIALISED = ("pow", "rem", "dynamic_slice", "dynamic_update_slice", "shift_left", "shift_right_logical")
 """The compiler has much faster code for these if it knows their later operands, so those are not lifted."""
+_ELEMENTWISE = {
+    "abs", "add", "and", "broadcast_in_dim", "clamp", "convert_element_type", "copy", "div", "eq", "exp",
+    "ge", "gt", "integer_pow", "is_finite", "le", "log", "lt", "max", "min", "mul", "ne", "neg", "not", "or",
+    "pow", "rsqrt", "select_n", "sign", "sqrt", "square", "stop_gradient", "sub", "tanh",
+}  # fmt: skip
 
+Shape = tuple[int, ...]
 Operand = tuple[str, Any]
 """A place among the `"values"` so far or among the lifted `"numbers"`; or a `"fixed"` value itself."""
 
@@ -86,6 +93,26 @@ def _run(code: _Code, numbers: Sequence[ArrayLike], *args: ArrayLike) -> list[Ar
         else:
             values += lax.switch(inputs[0], calls, *inputs[1:])
     return read(code.results)
+
+
+def _reshaped(code: _Code, shapes: Mapping[Shape, Shape]) -> _Code:
+    """Elementwise code for arrays of other shapes. Any other code raises `KeyError`."""
+
+    def step(equation: JaxprEqn, operands: list[Operand], branches: list[_Code]) -> _Step:
+        before, after = (
+            {getattr(v.aval, "shape", ()) for v in vs} - {()} for vs in (equation.invars, equation.outvars)
+        )
+        if (after or before) and not branches:
+            if equation.primitive.name not in _ELEMENTWISE or before - after:
+                raise KeyError(equation.primitive.name)
+            if "shape" in equation.params:
+                equation = equation.replace(
+                    params=equation.params | {"shape": shapes[equation.params["shape"]]}
+                )
+        return _Step(equation, operands, [_reshaped(branch, shapes) for branch in branches])
+
+    types = [aval.update(shape=shapes[aval.shape]) for aval in code.types]
+    return _Code(types, [step(*each) for each in code.steps], code.results)
 
 
 def _bind(equation: JaxprEqn, *arrays: Any) -> list[Any]:
@@ -177,6 +204,14 @@ class Lifted:
     @property
     def arity(self) -> int:
         return len(self.trace.code.types)
+
+    def reshaped(self, shapes: Mapping[Shape, Shape]) -> "Lifted":
+        """The function on arrays of other shapes. It raises `KeyError` unless it treats each number alone."""
+        shapes = {(): (), **shapes}
+        if any(np.ndim(a) for a in first_of(self.numbers)):
+            raise KeyError("an array of its own")
+        results = jax.tree.map(lambda a: jax.ShapeDtypeStruct(shapes[a.shape], a.dtype), self.results)
+        return Lifted(self.numbers, _Trace(_reshaped(self.trace.code, shapes), results))
 
     def __call__(self, *args: Tree) -> Tree:
         typed = zip(jax.tree.leaves(args), self.trace.code.types, strict=True)

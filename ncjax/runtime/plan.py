@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     capacity: int
     kinds: tuple[int, ...]
     """For each of the job's numbers."""
+    is_wide: bool = False
+    """Whether the members train inside a wider network, whose program other cohorts share."""
 
 
 def families(numbers: Sequence[Any], seeds: np.ndarray) -> np.ndarray:

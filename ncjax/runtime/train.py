@@ -101,7 +101,7 @@ def train(
 def _hosted_run(job: Job, shapes: Shapes, schedule: Schedule, old: Run | None, progress: bool | None) -> Run:
     """Outside a trace, the model is trained as a sweep of one member, with its progress bar and Ctrl-C."""
     with jax.set_mesh(None):
-        cohort = Cohort(job, 1, shapes, schedule, [devices.default()], None)
+        cohort = Cohort(job, 1, shapes, schedule, [devices.default()])
         require_room(cohort.result_bytes)
         drive([cohort], [old and take(jax.device_get(old), None)], progress)
     run = take(cohort.ledger.run(), 0)

@@ -109,8 +109,8 @@ class Jobs:
             firsts = zip(*np.unique(columns[_RESUMED], return_index=True))
             resumed = {part: self.resume[data.members[first]].last_params for part, first in firsts}
         make = partial(self._model, example(data.tree), sets.has_labels(data.notes[0][0]), resumed)
-        is_network = isinstance(self.first_net, Network)
-        return merged(variants(make, columns, len(data.members), jnp.result_type(float), check=is_network))
+        check = make if isinstance(self.first_net, Network) else None
+        return merged(variants(make, columns, len(data.members), jnp.result_type(float), check))
 
     def _model(self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row) -> Tree:
         """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
@@ -138,6 +138,9 @@ class Jobs:
         for pair in {id(pair): pair for pair in (pairs if differ else pairs[:1])}.values():
             sets.require_fit(nets[0], *example(pair))
 
+    def _rule(self, row: Row) -> Any:
+        return self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
+
     def _with_rules(self, rows: np.ndarray, sources: Tree, model: Tree, batch: _Fixed) -> Iterator[Part]:
         """A rule and the watchers are sealed for one member's job, and then put into that of all."""
         one = jobs.bare_job(self.key, example(model), example(sources), batch.value, self.options)
@@ -145,13 +148,12 @@ class Jobs:
         job = replace(one, seed=seed, init=model.init, learner=model.learner, train=train, validation=held)
 
         def make(row: Row) -> tuple[Tree, None]:
-            rule = self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
-            return sealed_rule(one, model.shapes, rule), None
+            return sealed_rule(one, model.shapes, self._rule(row)), None
 
         columns = {name: self.columns[name][rows] for name in self._rule_names}
         net = None if self.recipes["net"].is_function else self.first_net
         criteria, record = self.options.criteria, self.options.record
-        for some, rule, _ in merged(variants(make, columns, len(rows), one.dtype, check=True)):
+        for some, rule, _ in merged(variants(make, columns, len(rows), one.dtype, check=self._rule)):
             watchers = sealed_watchers(replace(one, rule=example(rule)), model.shapes, criteria, record, net)
             yield Part(rows[some], replace(of_members(job, some), rule=rule, **watchers), model.shapes)
 

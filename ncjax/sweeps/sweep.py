@@ -20,6 +20,7 @@ from ncjax.runtime.driver import drive, require_room
 from ncjax.runtime.jobs import Options, require_one_start
 from ncjax.runtime.plan import Plan
 from ncjax.runtime.varied import first_of, of_members
+from ncjax.runtime.widening import worthwhile
 from ncjax.stop import Check
 from ncjax.storage import PathLike
 from ncjax.sweeps import members
@@ -118,13 +119,15 @@ def _trained(
 ) -> tuple[list[Run], list[Plan]]:
     """Each host trains its share of each part's members, and all get the whole."""
     cohorts, rows, previous = [], [], []
-    for part in parts:
+    widens = worthwhile([part.job for part in parts], [len(part.members) for part in parts])
+    for part, widen in zip(parts, widens):
         share = hosts.share(len(part.members))
         rows.append(part.members[share])
         old = None if resume is None else resume[rows[-1]]
         previous.append(None if old is None else replace(old, net=None).runs)
         plan = old.plans[0] if old is not None and old.plans else None
-        cohorts.append(Cohort(of_members(part.job, share), len(share), part.shapes, schedule, devices, plan))
+        job = of_members(part.job, share)
+        cohorts.append(Cohort(job, len(share), part.shapes, schedule, devices, plan, widen))
     require_room(hosts.copies() * sum(cohort.result_bytes for cohort in cohorts))
     with nullcontext() if checkpoint is None else claimed(checkpoint) as file:
         drive(

@@ -18,6 +18,7 @@ from ncjax.trees import Tree, is_traced, take, unwrap_keys, wrap_keys
 Row = dict[str, Any]
 Make = Callable[[Row], tuple[Tree, Tree]]
 """From one member's settings to what training needs, and to a note: the same thing as the user knows it."""
+Checker = Callable[[Row], object] | None
 _USUAL = 1024
 """JAX compiles each operation for each length, so lists of a rule's settings are filled up to this one."""
 
@@ -32,10 +33,10 @@ class Variant(NamedTuple):
     """One for each member."""
 
 
-def variants(make: Make, columns: Columns, size: int, dtype: Any, check: bool = False) -> Iterator[Variant]:
+def variants(make: Make, columns: Columns, size: int, dtype: Any, check: Checker = None) -> Iterator[Variant]:
     """`make` is traced once for all floats and keys, or if it has to see them, called for each combination.
 
-    With `check`, it also gets each setting's extreme values, since traced ones go unchecked.
+    `check` gets each setting's extreme values, since traced ones go unchecked.
     """
     formative = [column for name, column in columns.items() if not _is_numeric(name, column)]
     forms = [_forms(_floated(column)) if column.dtype == object else column for column in formative]
@@ -43,23 +44,26 @@ def variants(make: Make, columns: Columns, size: int, dtype: Any, check: bool = 
         yield from _of_one_form(make, take_rows(columns, members), members, dtype, check)
 
 
-def _of_one_form(make: Make, columns: Columns, members: np.ndarray, dtype: Any, check: bool) -> list[Variant]:
+def _of_one_form(
+    make: Make, columns: Columns, members: np.ndarray, dtype: Any, check: Checker
+) -> list[Variant]:
     """`numbers` has a row for each distinct combination of them, and `rows` tells each member's."""
     frozen, numbers = freeze({name: _stacked(name, c) for name, c in columns.items()}, narrow=False)
     rows = group_numbers([c for a in numbers for c in a.reshape(len(members), -1).T], len(members))
     numbers = take(numbers, np.unique(rows, return_index=True)[1])
 
-    def made(row: int) -> tuple[Tree, Tree]:
-        return make(frozen.thaw([a.item() if a.ndim == 0 else a for a in take(numbers, row)]))
+    def values(row: int) -> Row:
+        return frozen.thaw([a.item() if a.ndim == 0 else a for a in take(numbers, row)])
 
     narrow = [_typed(a, dtype) for a in numbers]
     if check and all(a.ndim == 1 and a.dtype.kind == "f" for a in narrow):
         narrow = [np.resize(a, max(len(a), _USUAL)) for a in narrow]
     if numbers and (traced := _traced(lambda own: make(frozen.thaw(own)), narrow, rows)):
-        for row in _extremes(numbers) if check else ():
-            made(row)
+        if check:
+            for row in _extremes(numbers):
+                check(values(row))
         return [Variant(members, *traced)]
-    each = ((members[some], *made(row)) for row, some in enumerate(groups_of(rows)))
+    each = ((members[some], *make(values(row))) for row, some in enumerate(groups_of(rows)))
     return [Variant(some, tree, _repeated(note, len(some))) for some, tree, note in each]
 
 
