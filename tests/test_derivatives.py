@@ -120,6 +120,16 @@ def test_with_stop_forward_mode_works_and_reverse_mode_says_why_it_does_not(eith
             reverse(POINTS[0])
 
 
+def test_a_tangent_may_be_a_plain_number():
+    def last(eta):
+        line = nc.Learner(lambda _: jnp.ones(()), lambda w, x: w * x)
+        return nc.train(
+            KEY, line, nc.delta_rule(eta), ([2.0],), epochs=3, stop=nc.stop.patience(9)
+        ).last_params
+
+    assert_close(jax.jvp(last, (0.5,), (1.0,)), (1 - 3 * 2 * 0.5, -3 * 2.0))
+
+
 def test_the_memory_of_a_reverse_pass_grows_as_the_root_of_the_epochs():
     def memory(epochs):
         function = lambda point: outcome(point, epochs=epochs, batch_size=5, check_every=epochs)  # noqa: E731

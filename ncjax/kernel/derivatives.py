@@ -106,4 +106,4 @@ def _of(function: Flat, arrays: Arrays, chosen: Sequence[int]) -> Flat:
 
 
 def _is_real(array: Tangent) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
+    return jnp.issubdtype(getattr(array, "dtype", type(array)), jnp.inexact)  # It may be Python's number.
