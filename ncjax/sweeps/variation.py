@@ -55,7 +55,7 @@ def _of_one_form(
     def values(row: int) -> Row:
         return frozen.thaw([a.item() if a.ndim == 0 else a for a in take(numbers, row)])
 
-    narrow = [_typed(a, dtype) for a in numbers]
+    narrow = [_typed(a, dtype) if a.dtype.kind == "f" else a for a in numbers]
     if check and all(a.ndim == 1 and a.dtype.kind == "f" for a in narrow):
         narrow = [np.resize(a, max(len(a), _USUAL)) for a in narrow]
     if numbers and (traced := _traced(lambda own: make(frozen.thaw(own)), narrow, rows)):
@@ -92,8 +92,7 @@ def _traced(make: Callable[..., Any], numbers: list[Any], rows: np.ndarray) -> t
 
 def _typed(column: np.ndarray, dtype: Any) -> np.ndarray:
     """Plain floats take the type of the computation. Arrays, such as starting weights, keep their own."""
-    is_plain = column.ndim == 1 and column.dtype.kind == "f"
-    return column.astype(dtype if is_plain else jax.dtypes.canonicalize_dtype(column.dtype), copy=False)
+    return column.astype(dtype if column.ndim == 1 else jax.dtypes.canonicalize_dtype(column.dtype))
 
 
 def _repeated(note: Tree, count: int) -> np.ndarray:
