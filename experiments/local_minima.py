@@ -58,7 +58,7 @@ ax, bits = panels(1, 3), sizes[-1]
 nc.plot.curves(solve(bits, nc.anneal, {"temperature": [0.0, 0.02, 0.2]}), ax=ax[0]).set_title(
     f"{bits}-bit parity"
 )
-model = solve(2, nc.anneal, {}).model()
+model = (solved := solve(2, nc.anneal, {})).model(solved.best)
 nc.plot.boundary(model, parity(2), ax=ax[1]).set_title("An annealed solution of XOR")
 nc.plot.hinton(model.params, ax=ax[2]).set_title("Its weights")
 save_figure()

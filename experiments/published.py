@@ -107,7 +107,7 @@ def sonar(folder, ax):
     nc.plot.curves(result, ax=ax).set(title="sonar", ylim=(1e-4, 1))
     for hidden, published in SONAR.items():
         part = result[settings["hidden"] == hidden]
-        ours = each(nc.accuracy, part.model().net, part.runs.last_params, data[~marked])
+        ours = each(nc.accuracy, part.model(0).net, part.runs.last_params, data[~marked])
         yield {
             "hidden": hidden,
             "test accuracy %": 100 * ours.mean(),

@@ -25,6 +25,7 @@ from ncjax.rules.rule import Supplied
 from ncjax.runtime.train import train
 from ncjax.stop import Check
 from ncjax.storage import load, save
+from ncjax.sweeps.halving import halving
 from ncjax.sweeps.result import Sweep
 from ncjax.sweeps.settings import grid
 from ncjax.sweeps.sweep import sweep
@@ -35,7 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation", "Check", "Dataset", "Layer", "Learner", "Loss", "Model", "Network", "Run", "Status",
     "Supplied", "Sweep", "accuracy", "anneal", "backprop", "dataset", "delta_rule", "deltas", "error",
-    "feedback_alignment", "forward", "grid", "init", "load", "metropolis", "momentum", "node_perturbation",
-    "plain_jax", "plot", "quickprop", "rprop", "save", "schedules", "split", "standardize", "stop", "stream",
-    "sweep", "train", "vmap", "weight_perturbation",
+    "feedback_alignment", "forward", "grid", "halving", "init", "load", "metropolis", "momentum",
+    "node_perturbation", "plain_jax", "plot", "quickprop", "rprop", "save", "schedules", "split",
+    "standardize", "stop", "stream", "sweep", "train", "vmap", "weight_perturbation",
 ]  # fmt: skip

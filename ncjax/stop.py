@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ncjax.arguments import number, whole_number
-from ncjax.trees import select
+from ncjax.trees import array_module
 
 __all__ = ["generalization_loss", "patience", "progress", "quotient", "target", "up", "within"]
 
@@ -56,14 +56,16 @@ class Trend(NamedTuple):
 
     def after(self, strip: Any, train_error: jax.Array, watched: jax.Array) -> "Trend":
         begins, ends = (self.checks - 1) % strip == 0, self.checks % strip == 0
-        rises = jnp.where(watched > self.strip_end, self.rises + 1, 0)
+        xp = array_module(watched)
+        rises = xp.where(watched > self.strip_end, self.rises + 1, 0)
         return Trend(
             self.checks + 1,
-            jnp.minimum(watched, self.lowest),
-            jnp.where(watched < self.lowest, 0, self.stale + 1),
-            jnp.where(begins, train_error, self.strip_total + train_error),
-            jnp.where(begins, train_error, jnp.minimum(self.strip_lowest, train_error)),
-            *select(ends, (watched, rises), (self.strip_end, self.rises)),
+            xp.minimum(watched, self.lowest),
+            xp.where(watched < self.lowest, 0, self.stale + 1),
+            xp.where(begins, train_error, self.strip_total + train_error),
+            xp.where(begins, train_error, xp.minimum(self.strip_lowest, train_error)),
+            xp.where(ends, watched, self.strip_end),
+            xp.where(ends, rises, self.rises),
         )
 
 

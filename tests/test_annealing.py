@@ -193,7 +193,7 @@ def test_step_units_learn_xor():
     net = nc.Network((2, 2, 1), "step", "step")
     result = nc.sweep(KEY, net, nc.anneal(), {"seed": range(100)}, XOR, epochs=2000, stop=nc.stop.target(0))
     assert (result.runs.status == nc.Status.CONVERGED).mean() >= 0.9
-    assert result.model().predict(XOR[0]).tolist() == [0, 1, 1, 0]
+    assert result.model(result.best).predict(XOR[0]).tolist() == [0, 1, 1, 0]
 
 
 def test_a_run_that_ends_above_its_lowest_error_returns_the_lowest():

@@ -157,7 +157,11 @@ def test_labels_accuracy_and_models(iris):
     result = nc.sweep(KEY, learner, optax.adam, {"learning_rate": [0.1, 0.3]}, iris[0], epochs=40, folds=3)
     w = result[result.best].params
     expected = np.mean((iris[1].x @ w.T).argmax(1) == iris[1].labels)
-    assert result.model().score(iris[1]) == pytest.approx(expected) == float(nc.accuracy(learner, w, iris[1]))
+    assert (
+        result.model(result.best).score(iris[1])
+        == pytest.approx(expected)
+        == float(nc.accuracy(learner, w, iris[1]))
+    )
     assert result.model([0, 1, 2]).score(iris[1]) > 0.7
     run = nc.train(KEY, LINE, nc.momentum(0.01), (X, D), epochs=3)
     assert_close(run.model().predict(X), X @ run.params.T, 1e-6)

@@ -17,7 +17,7 @@ from ncjax.training.run import Run
 from ncjax.training.schedule import Schedule
 from ncjax.trees import Tree, take
 
-_BLOCK = 256
+_BLOCK, _WORTH_COMPILING = 256, 4096
 _replay = jax.jit(jax.vmap(replayed, (0, None, 0, 0, 0)))
 
 
@@ -73,8 +73,13 @@ class Ledger:
                 _store(trend, rows[None], jax.tree.map(lambda a: np.asarray(a)[None], reminded))
 
     def _replayed(self, trend: Tree, strip: int, errors: tuple[Any, Any], rows: np.ndarray) -> Tree:
-        """In blocks of one shape, which is compiled once."""
+        """In blocks of one shape, which is compiled once; or by NumPy, if that is done sooner."""
         counts = self.schedule.before(self.members.epochs[rows]).astype(np.int32)
+        if counts.max() * -(-len(self.members.epochs) // _BLOCK) <= _WORTH_COMPILING:
+            for i in range(counts.max()):
+                seen = trend.after(strip, *(a[rows, i] for a in errors))
+                trend = trend._make(np.where(i < counts, *pair) for pair in zip(seen, trend))
+            return trend
         for first in range(0, counts.max(), _BLOCK):
             checks = np.minimum(first + np.arange(_BLOCK), errors[0].shape[1] - 1)
             trend = _replay(trend, strip, *(a[rows[:, None], checks] for a in errors), counts - first)

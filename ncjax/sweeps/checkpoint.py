@@ -50,29 +50,36 @@ def claimed(path: storage.PathLike) -> Iterator[Path]:
 class Checkpoint:
     """The file holds the members so far, and digests of their job.
 
-    They are a `Sweep` without its settings, network or classes, which may hold what no file can.
+    They are a `Sweep` without its settings, network or classes, which may hold what no file can. Under
+    `halving` they are those of the latest rung, and the file keeps the `earlier` rungs' beside them.
     """
 
-    def __init__(self, path: Path, cohorts: Sequence[Cohort], rows: list[np.ndarray], previous: Any) -> None:
+    def __init__(
+        self, path: Path, cohorts: Sequence[Cohort], rows: list[np.ndarray], previous: Any, rung: int
+    ) -> None:
         """`rows` has the numbers of each cohort's members."""
         self._path, self._cohorts = path, cohorts
         self._members, self._part = np.sort(np.concatenate(rows)), part_numbers(rows)
         self._job = _fingerprint(cohorts, rows, previous)
-        self._saved = self._read() if self._path.exists() else None
+        rungs = self._read(rung) if self._path.exists() else []
+        self._earlier, self._saved = rungs[:rung], rungs[rung] if rung < len(rungs) else None
+        self._is_past = rung < len(rungs) - 1
         self._due = time.monotonic() + _FIRST_SECONDS
         storage.remove_partial_saves(self._path)
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self, rung: int) -> list[dict[str, Any]]:
         saved = storage.load(self._path)
         if not isinstance(saved, dict) or not saved.keys() >= {"job", "sweep"}:
             raise ValueError(f"{self._path} is not a checkpoint of a sweep: choose another path.")
-        if differing := [name for name, now in self._job.items() if saved["job"].get(name) != now]:
+        rungs = [*saved.pop("earlier", ()), saved]
+        job = rungs[rung]["job"] if rung < len(rungs) else self._job
+        if differing := [name for name, now in self._job.items() if job.get(name) != now]:
             raise ValueError(
                 f"{self._path} is the checkpoint of another job: it differs in {'; '.join(differing)}. "
                 "Choose another path, or delete the file. For more epochs, or after a library upgrade, "
                 "go on from its members with resume=nc.load(path)['sweep'] and a new checkpoint."
             )
-        return saved
+        return rungs
 
     def take_saved(self) -> Sequence[Run] | None:
         saved, self._saved = self._saved, None
@@ -86,7 +93,8 @@ class Checkpoint:
         """Whether it succeeded. A failure must not end the sweep, which would lose the work in memory too."""
         started = time.monotonic()
         try:
-            self._write()
+            if not self._is_past:
+                self._write()
         except (OSError, MemoryError) as error:
             warnings.warn(f"The sweep could not save its checkpoint {self._path}: {error}", stacklevel=1)
             return False
@@ -102,7 +110,8 @@ class Checkpoint:
             parts = [cohort.ledger.run() for cohort in self._cohorts]
             plans = [cohort.calls.plan for cohort in self._cohorts]
             bare = Sweep({"member": self._members}, None, None, parts, self._part, plans=plans)
-            storage.save(self._path, {"job": self._job, "sweep": bare})
+            earlier = {"earlier": self._earlier} if self._earlier else {}
+            storage.save(self._path, {"job": self._job, "sweep": bare} | earlier)
 
 
 def _fingerprint(cohorts: Sequence[Cohort], rows: list[np.ndarray], previous: Any) -> dict[str, str]:

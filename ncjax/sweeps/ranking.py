@@ -7,17 +7,29 @@ from ncjax.training.status import Status
 
 
 class Ranking:
-    """`setting` numbers each member's setting from 0: members share one if only seed and fold differ."""
+    """`setting` numbers each member's setting from 0: members share one if only seed and fold differ.
+
+    After `halving`, settings rank first by the `rung` that their members reached.
+    """
 
     def __init__(
-        self, setting: np.ndarray, values: np.ndarray, status: np.ndarray, descending: bool = False
+        self,
+        setting: np.ndarray,
+        values: np.ndarray,
+        status: np.ndarray,
+        rung: np.ndarray | None,
+        descending: bool = False,
     ) -> None:
         self.setting, self._values, self._status = setting, values, status
         self._diverged, self._counts = status == Status.DIVERGED, np.bincount(setting)
         self._scores = np.where(self._diverged, np.inf, -values if descending else values)
         finite = np.where(self._diverged, 0, self._scores)
-        self.settings = np.lexsort((self._mean(finite), self._mean(self._diverged)))
+        lost = self._mean(self._diverged)
+        reached = np.zeros_like(lost) if rung is None else self._mean(rung)
+        self.settings = np.lexsort((self._mean(finite), lost, -reached, lost == 1))
         """Best first. Divergence is infinitely bad, and among settings that have it, less is better."""
+        self.places = np.argsort(self.settings)[setting]
+        """That of each member's setting."""
 
     def members(self, by_setting: bool) -> np.ndarray:
         """Those that did not diverge, best first, or with the best settings' members first."""
@@ -25,8 +37,7 @@ class Ranking:
             raise ValueError(
                 "Every member diverged, so none is best: lower the rates, or use nc.standardize."
             )
-        place = np.argsort(self.settings)[self.setting]
-        order = np.lexsort((self._scores, place) if by_setting else (self._scores,))
+        order = np.lexsort((self._scores, self.places) if by_setting else (self._scores,))
         return order[~self._diverged[order]]
 
     def examples(self) -> np.ndarray:

@@ -40,6 +40,7 @@ class Sweep:
         params_number: In a selection, the number that each member's `params` setting had in the whole sweep.
         plans: How each group was dealt out. A sweep that resumes it does the same, and compiles nothing.
         taken: Which of `hidden` and `slope` went to a function, and so do not vary the network.
+        rung: From `halving`, the last rung that each member trained in, counted from 0.
     """
 
     settings: Columns
@@ -50,6 +51,7 @@ class Sweep:
     params_number: np.ndarray | None = None
     plans: list[Plan] | None = None
     taken: tuple[str, ...] = ()
+    rung: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.part)
@@ -62,16 +64,16 @@ class Sweep:
             raise TypeError(f"A Sweep is indexed by member. For a column, use result.settings[{index!r}].")
         if not isinstance(index, slice) and np.ndim(index) == 0:
             row = range(len(self))[operator.index(index)]
-            run = take(self.parts[self.part[row]], self._place[row])
+            run = _of_members(self.parts[self.part[row]], self._place[row])
             return run if self.net is None else described(run, self._network(row), _own(self.schema, row))
         rows = self._rows(index)
         used, part = np.unique(self.part[rows], return_inverse=True)
-        parts = [take(self.parts[p], self._place[rows[part == i]]) for i, p in enumerate(used)]
+        parts = [_of_members(self.parts[p], self._place[rows[part == i]]) for i, p in enumerate(used)]
         settings = take_rows(self.settings, rows)
         numbers = self.numbered_settings["params"][rows] if "params" in settings else None
         plans = self.plans and [self.plans[p] for p in used]
         net, schema = _own(self.net, rows), _own(self.schema, rows)
-        return Sweep(settings, net, schema, parts, part, numbers, plans, self.taken)
+        return Sweep(settings, net, schema, parts, part, numbers, plans, self.taken, _own(self.rung, rows))
 
     @functools.cached_property
     def numbered_settings(self) -> Columns:
@@ -102,26 +104,34 @@ class Sweep:
     @property
     def best_setting(self) -> dict[str, Any]:
         """The setting with the lowest mean `best_error` over seeds and folds. Diverged means infinite."""
-        return row_of(_distinct(self.settings), self._ranking.members(by_setting=True)[0])
+        return row_of(_distinct(self.settings), self.ranking.members(by_setting=True)[0])
 
     @property
     def best(self) -> int:
         """The member with the lowest `best_error`; with folds, within `best_setting`. Never diverged."""
-        return int(self._ranking.members(by_setting="fold" in self.settings)[0])
+        return int(self.ranking.members(by_setting="fold" in self.settings)[0])
 
     def top(self, k: int) -> "Sweep":
         """The `k` best members, best first, and none that diverged. With folds, they rank by setting."""
-        return self[self._ranking.members(by_setting="fold" in self.settings)[: whole_number("k", k, 1)]]
+        return self[self.ranking.members(by_setting="fold" in self.settings)[: whole_number("k", k, 1)]]
 
     def by_setting(self) -> Iterator[tuple[dict[str, Any], "Sweep"]]:
         """Each setting with the sweep of its seeds and folds, best first."""
-        for number in self._ranking.settings:
-            rows = np.flatnonzero(self._ranking.setting == number)
+        for number in self.ranking.settings:
+            rows = np.flatnonzero(self.ranking.setting == number)
             yield row_of(_distinct(self.settings), rows[0]), self[rows]
 
     def model(self, members: Any = None) -> Model:
-        """A `Model` of the best member or of member `members`, or an ensemble of several."""
-        chosen = self._rows(self.best if members is None else members)
+        """The ensemble of `best_setting`'s seeds and folds, or of the given `members`; or one member's model.
+
+        The ensemble is nearly always better than the single best member, `result.model(result.best)`.
+        """
+        if members is None:
+            members = np.flatnonzero(
+                (self.ranking.places == 0) & (self._column("status_code") != Status.DIVERGED)
+            )
+            members = members if len(members) > 1 else self.ranking.members(by_setting=True)[0]
+        chosen = self._rows(members)
         if self.net is None:
             raise ValueError("A checkpoint keeps no network: use nc.Model(net, result[i].params, train).")
         if (self._column("status_code")[chosen] == Status.DIVERGED).any():
@@ -162,27 +172,27 @@ class Sweep:
         """
         numbers = for_each_member(values, self.to_frame())
         lost = np.inf if isinstance(values, str) and values in ERRORS else np.nan
-        ranking = Ranking(self._ranking.setting, numbers, self._column("status_code"), descending)
+        rung = self.rung if isinstance(values, str) and values == "best_error" else None
+        ranking = Ranking(self.ranking.setting, numbers, self._column("status_code"), rung, descending)
         frame = extra("pandas").DataFrame(self._summary(ranking, lost))
         return frame.rename_axis(columns=title(values, self.parts[0], self.settings))
 
     def __repr__(self) -> str:
-        shown = {name: column[:5] for name, column in self._summary(self._ranking, np.inf).items()}
+        shown = {name: column[:5] for name, column in self._summary(self.ranking, np.inf).items()}
         shown = {
             n: column for n, column in shown.items() if n not in ("converged", "diverged") or column.any()
         }
         ranked_by = title("best_error", self.parts[0], self.settings)
         return (
             f"Sweep of {len(self):,} members: {tally(self._column('status_code'))}\n"
-            f"Best of {len(self._ranking.settings):,} setting(s), by mean {ranked_by}:\n"
+            f"Best of {len(self.ranking.settings):,} setting(s), by mean {ranked_by}:\n"
             + as_text(shown)
             + self._stall_note()
         )
 
     def _stall_note(self) -> str:
         """A wide sweep is meant to have bad settings, so only a stall in the best one is explained."""
-        in_best = self._ranking.setting == self._ranking.settings[0]
-        rows = np.flatnonzero(in_best & (self._column("status_code") == Status.STALLED))
+        rows = np.flatnonzero((self.ranking.places == 0) & (self._column("status_code") == Status.STALLED))
         return f"\nA member of the best setting stalled. {why_stalled(self[rows[0]])}" if rows.size else ""
 
     def _network(self, row: Any) -> Any:
@@ -224,7 +234,7 @@ class Sweep:
     def _merge(self, *arrays: Any) -> np.ndarray:
         if not is_array(arrays[0]):
             return arrays[0]
-        merged = np.empty((len(self), *arrays[0].shape[1:]), np.result_type(*arrays))
+        merged = np.empty((len(self), *arrays[0].shape[1:]), np.result_type(*(a.dtype for a in arrays)))
         for i, array in enumerate(arrays):
             merged[self.part == i] = array
         return merged
@@ -241,19 +251,29 @@ class Sweep:
         )
 
     @functools.cached_property
-    def _ranking(self) -> Ranking:
-        setting = group_numbers(list(_distinct(self.settings).values()), len(self))
-        return Ranking(setting, self._column("best_error"), self._column("status_code"))
+    def ranking(self) -> Ranking:
+        errors, status = self._column("best_error"), self._column("status_code")
+        return Ranking(setting_numbers(self.settings), errors, status, self.rung)
 
     def _summary(self, ranking: Ranking, lost: float) -> Columns:
         settings = take_rows(_distinct(self.numbered_settings), ranking.examples())
         return _beside(settings, ranking.statistics(self._column("epochs"), lost))
 
 
+def setting_numbers(settings: Columns) -> np.ndarray:
+    """Each member's setting, counted from 0."""
+    return group_numbers(list(_distinct(settings).values()), len(next(iter(settings.values()))))
+
+
 def part_numbers(groups: list[np.ndarray]) -> np.ndarray:
     """Each member's group, from each group's members."""
     numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     return numbers[np.argsort(np.concatenate(groups), kind="stable")]
+
+
+def _of_members(run: Run, index: Any) -> Run:
+    """NumPy indexes the bits of any keys, since JAX would compile a program for each number of members."""
+    return wrap_keys(take(jax.device_get(unwrap_keys(run)), index))
 
 
 def _form(tree: Tree) -> Hashable:

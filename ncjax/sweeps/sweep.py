@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,6 +31,14 @@ from ncjax.sweeps.settings import Columns, as_columns
 from ncjax.training.run import Run
 from ncjax.training.schedule import Schedule
 from ncjax.trees import Tree, is_tracing
+
+
+class Rung(NamedTuple):
+    """What `halving` passes as `epochs`: those to train to, those of the whole run, and the rung's number."""
+
+    epochs: int
+    horizon: int | None = None
+    number: int = 0
 
 
 def sweep(
@@ -88,7 +96,9 @@ def sweep(
     folds = as_folds(folds)
     recipes = members.recipes(key, net, data, validation)
     columns = members.with_folds(as_columns(settings), None if folds is None else count(folds), recipes)
-    options = Options.of(epochs, check_every, stop, record, shuffle, reduction)
+    rung = epochs if isinstance(epochs, Rung) else Rung(epochs)
+    options = Options.of(rung.epochs, check_every, stop, record, shuffle, reduction)
+    options = options._replace(horizon=rung.horizon)
     given = dict(batch_size=batch_size, init_scale=init_scale, params=params)
     jobs = Jobs(key, recipes, make_rule, columns, members.seeds(columns), options, given, folds, resume)
     _require_one_origin(jobs.own, len(jobs.seeds), params, init_scale, resume)
@@ -97,7 +107,7 @@ def sweep(
         is_random = params is None and resume is None and "params" not in jobs.own
         if is_random and isinstance(jobs.first_net, Network) and isinstance(parts[0].job.train, Table):
             warn_if_saturated(jobs.first_net, first_of(parts[0].job.train).arrays[0], init_scale)
-        runs, plans = _trained(parts, options.schedule, resume, places, checkpoint, progress)
+        runs, plans = _trained(parts, options.schedule, resume, places, checkpoint, rung.number, progress)
     return Sweep(
         columns,
         jobs.nets if recipes["net"].is_function else jobs.first_net,
@@ -115,6 +125,7 @@ def _trained(
     resume: Sweep | None,
     devices: list[Any],
     checkpoint: PathLike | None,
+    rung: int,
     progress: bool | None,
 ) -> tuple[list[Run], list[Plan]]:
     """Each host trains its share of each part's members, and all get the whole."""
@@ -130,9 +141,8 @@ def _trained(
         cohorts.append(Cohort(job, len(share), part.shapes, schedule, devices, plan, widen))
     require_room(hosts.copies() * sum(cohort.result_bytes for cohort in cohorts))
     with nullcontext() if checkpoint is None else claimed(checkpoint) as file:
-        drive(
-            cohorts, previous, progress, None if file is None else Checkpoint(file, cohorts, rows, previous)
-        )
+        saver = None if file is None else Checkpoint(file, cohorts, rows, previous, rung)
+        drive(cohorts, previous, progress, saver)
     runs = [hosts.gather(cohort.ledger.run(), len(part.members)) for cohort, part in zip(cohorts, parts)]
     return runs, [cohort.calls.plan for cohort in cohorts]
 
