@@ -48,7 +48,8 @@ def curves(
         for i, name in enumerate(names):
             members = np.vstack([_members(run, settings)[name] for run in runs])[:, shown]
             colour, text = (COLOURS[i], words[i]) if is_one else (colour, None if i else setting)
-            medians.append(_draw(ax, epochs[shown], members, _STYLES[i], colour, text))
+            style = "-" if is_one and values is not None else _STYLES[i]
+            medians.append(_draw(ax, epochs[shown], members, style, colour, text))
         if values is None and shown.any():
             best = np.argmin(medians[-1])
             dot = dict(color=colour, markeredgecolor="white", label="best epoch" if is_one else None)

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from ncjax.extras import extra
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -33,10 +35,13 @@ def legend_below(ax: Any, title: str, shorter: dict[str, str]) -> None:
 
 def uncrowd(ax: Any) -> None:
     """Slant the x axis's labels if they would touch, and drop some on either axis if that is too little."""
-    for axis, length in ((ax.xaxis, ax.bbox.width), (ax.yaxis, ax.bbox.height)):
+    for i, axis in enumerate((ax.xaxis, ax.yaxis)):
         ticks, texts = axis.get_majorticklocs(), axis.get_majorticklabels()
-        boxes = [text.get_window_extent() for text in texts]
-        room = 0.8 * length / len(ticks)  # The layout may yet shrink the axes.
+        boxes, places = (
+            [text.get_window_extent() for text in texts],
+            ax.transData.transform(np.c_[ticks, ticks]),
+        )
+        room = 0.8 * np.abs(np.diff(places[:, i])).min(initial=np.inf)  # The layout may yet shrink the axes.
         if axis is ax.xaxis and max(box.width for box in boxes) > room:
             ax.tick_params("x", labelrotation=90 if room < 2 * boxes[0].height else 45)
             for text in texts:
