@@ -10,11 +10,13 @@ import jax
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot
-from sklearn import datasets
+from PIL import Image
 
 import ncjax as nc
 
 KEY = jax.random.key(0)
+THEORY = dict(color="black", linestyle=":", zorder=3)
+"""How a formula or a published claim is drawn over a measurement."""
 
 
 def command_line(description):
@@ -25,6 +27,8 @@ def command_line(description):
 
 def load(name, fractions):
     """One of scikit-learn's bundled data sets, split and standardized."""
+    from sklearn import datasets  # It takes a second, which most experiments can save.
+
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     return nc.standardize(*nc.split(KEY, nc.dataset(x, labels=y), fractions))
 
@@ -56,8 +60,11 @@ def panels(rows, columns):
     return pyplot.subplots(rows, columns, figsize=(5 * columns, 3.8 * rows), layout="constrained")[1].ravel()
 
 
-def save_figure():
+def save_figure(dpi=80, colours=256):
+    """With a palette, since the gallery keeps these files."""
     path = Path("figures", Path(sys.argv[0]).stem + ".png").resolve()
     path.parent.mkdir(exist_ok=True)
-    pyplot.savefig(path, dpi=110)
+    pyplot.savefig(path, dpi=dpi)
+    picture = Image.open(path).convert("RGB")
+    picture.quantize(colours, Image.Quantize.FASTOCTREE).save(path, optimize=True)
     print(f"\nSaved {path}")

@@ -26,12 +26,12 @@ for panel, name, values in [(ax[0], "hidden", [0, 2, 8, 32]), (ax[1], "patterns"
         f"Diabetes, after {epochs} epochs",
         errors.groupby(name, as_index=False)[["train_error", "test_error"]].median(),
     )
-    nc.plot.curves(result, ax=panel).set(
+    nc.plot.curves(result, log_epochs=True, ax=panel).set(
         title=f"By {name}; the dashed lines are the test set", ylim=(0.01, 2)
     )
 
 unstopped = sweep(valid)
-nc.plot.curves(unstopped, ax=ax[2]).set_title("32 hidden units, all patterns")
+nc.plot.curves(unstopped, log_epochs=True, ax=ax[2]).set_title("32 hidden units, all patterns")
 criteria = {
     "patience(20)": nc.stop.patience(20),
     "generalization_loss(5)": nc.stop.generalization_loss(5),

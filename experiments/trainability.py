@@ -28,4 +28,4 @@ nc.plot.heatmap(result, "hidden_eta", "output_eta", "epochs", ax=ax)
 ax.set(
     title=f"{len(result):,} networks: epochs to converge", xlabel="η, hidden layer", ylabel="η, output layer"
 )
-save_figure()
+save_figure(dpi=72, colours=64)

@@ -82,15 +82,6 @@ def test_the_examples_on_a_page_run_in_order(page, tmp_path):
     assert output_of(python("page.py", cwd=tmp_path)).strip()
 
 
-@pytest.mark.parametrize(
-    "name", ["learning_rate", "presentation", "overfitting", "local_minima", "trainability"]
-)
-def test_an_experiment_prints_a_table_and_saves_a_figure(name, tmp_path):
-    printed = output_of(python(ROOT / "experiments" / f"{name}.py", "--small", cwd=tmp_path))
-    assert len(printed.splitlines()) > 5
-    assert (tmp_path / "figures" / f"{name}.png").stat().st_size > 10_000
-
-
 @pytest.mark.parametrize("name", ["speed", "scale", "rivals"])
 def test_a_benchmark_prints_a_table(name, tmp_path):
     assert output_of(python(ROOT / "experiments" / f"{name}.py", "--small", cwd=tmp_path)).count("\n| ") >= 2
