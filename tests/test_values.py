@@ -1,7 +1,10 @@
 """Choosing what a table shows: the best error, the last one, or a recorded value."""
 
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from support import KEY, XOR, assert_close
 
@@ -43,7 +46,11 @@ def test_a_summary_ranks_by_the_value_that_it_names(result, values, title, of_ru
     summary, table = result.summary(values, descending=descending), of_runs(result.runs).reshape(4, 3)[:3]
     order = np.argsort(-table.mean(1) if descending else table.mean(1))
     assert summary.columns.tolist() == ["eta", "mean", "std", "converged", "diverged", "epochs", "members"]
-    assert str(summary).startswith(title)
+    assert str(summary).splitlines() == [
+        f"Mean and std of the {title}:",
+        *str(pd.DataFrame(summary)).splitlines(),
+    ]
+    assert title in pickle.loads(pickle.dumps(summary))._repr_html_()
     assert summary.eta.tolist() == [*np.take(ETAS, order), 100]
     assert_close(summary[["mean", "std"]].to_numpy()[:3], np.c_[table.mean(1), table.std(1)][order], 1e-5)
     np.testing.assert_equal(summary["mean"][3], lost)

@@ -159,7 +159,7 @@ class Sweep:
         return extra("pandas").DataFrame(_beside(self.numbered_settings, results)).astype({"status": object})
 
     def summary(self, values: Any = "best_error", *, descending: bool = False) -> Any:
-        """A pandas frame with a row for each setting, best first. Its corner says which value it shows.
+        """A pandas frame with a row for each setting, best first. Its caption says which value it shows.
 
         It has the `mean` and `std` of `values` over seeds and folds, the share that `converged` and that
         `diverged`, the median `epochs`, and the number of `members`. Settings with a diverged member come
@@ -170,12 +170,14 @@ class Sweep:
                 recorded number; or a number for each member.
             descending: Put the highest mean first, as for an accuracy.
         """
+        from ncjax.sweeps.captioned import Captioned
+
         numbers = for_each_member(values, self.to_frame())
         lost = np.inf if isinstance(values, str) and values in ERRORS else np.nan
         rung = self.rung if isinstance(values, str) and values == "best_error" else None
         ranking = Ranking(self.ranking.setting, numbers, self._column("status_code"), rung, descending)
-        frame = extra("pandas").DataFrame(self._summary(ranking, lost))
-        return frame.rename_axis(columns=title(values, self.parts[0], self.settings))
+        caption = f"Mean and std of the {title(values, self.parts[0], self.settings)}:"
+        return Captioned.of(self._summary(ranking, lost), caption)
 
     def __repr__(self) -> str:
         shown = {name: column[:5] for name, column in self._summary(self.ranking, np.inf).items()}
