@@ -1,5 +1,8 @@
 """Train thousands of small neural networks at once, by backpropagation or by annealing."""
 
+import importlib as _importlib
+import typing as _typing
+
 from ncjax import plot, stop
 from ncjax.data.dataset import Dataset, dataset
 from ncjax.data.scaling import standardize
@@ -40,3 +43,12 @@ __all__ = [
     "node_perturbation", "plain_jax", "plot", "quickprop", "rprop", "save", "schedules", "split",
     "standardize", "stop", "stream", "sweep", "train", "vmap", "weight_perturbation",
 ]  # fmt: skip
+
+
+if not _typing.TYPE_CHECKING:  # A type checker would let every misspelt name through.
+
+    def __getattr__(name: str) -> object:
+        """`estimators` needs scikit-learn, so it is imported when first asked for."""
+        if name != "estimators":
+            raise AttributeError(f"module 'ncjax' has no attribute {name!r}")
+        return _importlib.import_module("ncjax.estimators")

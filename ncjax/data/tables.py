@@ -63,9 +63,9 @@ def numeric(table: Any, name: str, wanted: Names | None = None) -> Any:
     if names:
         names = wanted or names
         columns = zip(names, _columns(table, names, name))
-        cells = np.stack([_floats(_cells(a, name), name, f", column {c!r}") for c, a in columns], axis=1)
+        cells = np.stack([floats(_cells(a, name), name, f", column {c!r}") for c, a in columns], axis=1)
     else:
-        cells = _floats(_cells(table, name), name, "")
+        cells = floats(_cells(table, name), name, "")
     if not np.isfinite(cells).all():
         place = np.argwhere(~np.isfinite(np.atleast_1d(cells)))[0]
         what = "a missing value (NaN)" if np.isnan(np.atleast_1d(cells)[*place]) else "an infinite value"
@@ -107,24 +107,24 @@ def _cells(table: Any, name: str) -> np.ndarray:
     return np.asarray(table, object) if cells.dtype.kind in "US" else cells
 
 
-def _floats(cells: np.ndarray, name: str, column: str) -> np.ndarray:
+def floats(cells: np.ndarray, name: str, column: str = "") -> np.ndarray:
     if cells.dtype.kind in "biuf" or jnp.issubdtype(cells.dtype, jnp.floating):
         return cells.astype(np.float64)
-    floats = np.full(cells.shape, np.nan)
+    found = np.full(cells.shape, np.nan)
     for place, cell in np.ndenumerate(cells):
         is_time = isinstance(cell, np.timedelta64)  # NumPy counts it among the integers.
         if isinstance(cell, numbers.Number | np.bool_) and not (is_time or isinstance(cell, complex)):
-            floats[place] = cell
-        elif not _is_missing(cell):
+            found[place] = cell
+        elif not is_missing(cell):
             what = "text" if isinstance(cell, str | bytes) else f"a {type(cell).__name__}"
             raise ValueError(
                 f"{name} has {what}, {cell!r}, in {locate(place or (0,))}{column}. Convert it to numbers: "
                 "one-hot columns for categories, or nc.dataset(x, labels=...) for class labels."
             )
-    return floats
+    return found
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     """`None`, or whatever does not plainly equal itself: NaN, NaT and pandas' NA."""
     same = cell == cell
     return cell is None or not (same is True or same is np.True_)
@@ -141,7 +141,7 @@ def _rank(label: Any) -> tuple[bool, Any]:
     return not is_number, label if is_number else str(label)
 
 
-def _require_one_spelling(labels: list[Any], name: str, remedy: str) -> None:
+def require_one_spelling(labels: list[Any], name: str, remedy: str) -> None:
     """Refuse text that would make a class of a blank cell, or two classes of one word."""
     spellings: dict[str, str | bytes] = {}
     for label in (label for label in dict.fromkeys(labels) if isinstance(label, str | bytes)):
@@ -176,8 +176,8 @@ def weights(given: Any, name: str = "weights") -> Any:
 
 def group_codes(groups: Any) -> np.ndarray:
     """Each row's place among the sorted groups."""
-    values, distinct = _names(groups, "groups", "To group by several, join them into one.")
-    _require_one_spelling(values, "groups", "If that is meant, number the groups.")
+    values, distinct = named(groups, "groups", "To group by several, join them into one.")
+    require_one_spelling(values, "groups", "If that is meant, number the groups.")
     code = {group: i for i, group in enumerate(sorted(distinct, key=_rank))}
     return np.array([code[value] for value in values], np.int32)
 
@@ -188,21 +188,21 @@ def _one_column(cells: Any, name: str, remedy: str) -> Any:
     return cells.ravel()
 
 
-def _names(column: Any, name: str, remedy: str) -> tuple[list[Any], list[Any]]:
+def named(column: Any, name: str, remedy: str) -> tuple[list[Any], list[Any]]:
     """The values of a column of labels or groups, and the distinct ones."""
     values = list(map(_plain, _one_column(_cells(column, name), name, remedy)))
     distinct = list(dict.fromkeys(values))
-    if any(map(_is_missing, distinct)):
-        row = next(i for i, value in enumerate(values) if _is_missing(value))
+    if any(map(is_missing, distinct)):
+        row = next(i for i, value in enumerate(values) if is_missing(value))
         raise ValueError(f"{name} has a missing value in row {row}: fill it in, or drop the row.")
     return values, distinct
 
 
 def label_codes(labels: Any, classes: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
     """Each label's place among the classes, which by default are the sorted labels."""
-    values, distinct = _names(labels, "labels", "For one-hot targets use nc.dataset(x, d).")
+    values, distinct = named(labels, "labels", "For one-hot targets use nc.dataset(x, d).")
     if classes is None:
-        _require_one_spelling(values, "labels", "If that is meant, list the classes in classes=.")
+        require_one_spelling(values, "labels", "If that is meant, list the classes in classes=.")
         classes = sorted(distinct, key=_rank)
     classes = tuple(map(_plain, classes if isinstance(classes, list | tuple) else _cells(classes, "classes")))
     code = {label: i for i, label in enumerate(classes)}

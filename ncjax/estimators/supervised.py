@@ -1,0 +1,206 @@
+"""The two estimators: scikit-learn's conventions, around the search."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.model_selection import check_cv
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ncjax.arguments import whole_number
+from ncjax.data import tables
+from ncjax.data.dataset import Dataset, Scaling, dataset
+from ncjax.data.folds import as_folds
+from ncjax.data.scaling import standardize
+from ncjax.estimators.encoding import Encoder, as_frame
+from ncjax.estimators.search import search
+from ncjax.network.network import Network
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        hidden: Any = None,
+        learning_rate: Any = None,
+        weight_decay: Any = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        patience: int | None = None,
+        seeds: int = 1,
+        cv: Any = 5,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden, self.learning_rate, self.weight_decay = hidden, learning_rate, weight_decay
+        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.seeds, self.cv, self.random_state = seeds, cv, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def _checked(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray | None]:
+        self.__dict__.pop("model_", None)  # A fit that fails must not leave half of an earlier one.
+        X = validate_data(self, as_frame(X), y, skip_check_array=True)[0]
+        weights = None if sample_weight is None else tables.weights(sample_weight, "sample_weight")
+        check_consistent_length(X, np.asarray(y), weights)
+        return X, weights
+
+    def _fit(self, X: Any, y: np.ndarray, weights: Any, groups: Any, outputs: int, **kind: Any) -> Self:
+        """`kind` has the network's output and loss."""
+        rows = np.arange(len(y)) if weights is None else np.flatnonzero(weights)
+        if isinstance(folds := self.cv, Integral | None):
+            if len(rows) < (folds := whole_number("cv", 5 if folds is None else folds, 2)):
+                raise ValueError(f"cv={folds} needs so many rows that count, but n_samples={len(rows)}.")
+        else:
+            folds, groups = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, groups), None
+        self.encoder_ = Encoder().fit(X, rows)
+        targets = dict(labels=y, classes=self.classes_) if is_classifier(self) else dict(d=y)
+        weights = None if weights is None else weights / weights[rows].mean()
+        raw = dataset(self.encoder_.transform(X), **targets, weights=weights, groups=groups)
+        data = _standardized(raw, self.encoder_.measurements)
+        net, key = Network((data.x.shape[1], outputs), "relu", **kind), self._key()
+        self.sweep_ = search(key, net, data, as_folds(folds), self.get_params(deep=False))
+        self.model_ = self.sweep_.model()
+        return self
+
+    def _key(self) -> jax.Array:
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _inputs(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.encoder_.transform(validate_data(self, as_frame(X), reset=False, skip_check_array=True))
+
+
+def _standardized(raw: Dataset, measurements: int) -> Dataset:
+    """Inputs of 0 and 1 are only centred: scaling would make a rare one huge."""
+    data = standardize(raw, targets=raw.d is not None)
+    mean, spread, rest = data.schema.x_scaling
+    scaling = Scaling(mean, np.where(np.arange(len(spread)) < measurements, spread, 1), rest)
+    return replace(data, x=scaling.apply(raw.x), schema=replace(data.schema, x_scaling=scaling))
+
+
+def _labels(y: Any) -> np.ndarray:
+    labels, distinct = tables.named(y := column_or_1d(y, warn=True), "y", "")
+    tables.require_one_spelling(labels, "y", "If that is meant, number the classes.")
+    if y.dtype == object and not any(isinstance(label, str) for label in distinct):
+        y = np.array(labels)  # Such as booleans in a column that once had missing values.
+    check_classification_targets(y)
+    return y
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Small ReLU networks, chosen by cross-validation. The answer is the mean over the best setting's folds.
+
+    `X` is an array, or a pandas or polars frame of numbers, booleans, text and categories, with any missing
+    values. A setting that is `None` is chosen by the number of rows.
+
+    Args:
+        hidden: The units in the hidden layer, or a tuple for several layers; or a list of these to try.
+        learning_rate: AdamW's, or a list of them to try.
+        weight_decay: Likewise.
+        batch_size: The patterns in an update.
+        epochs: The most that a network trains for.
+        patience: It stops after so many epochs without a lower error on the rows that its fold holds out.
+        seeds: The networks for each setting and fold.
+        cv: The number of folds, which are shuffled, stratified and keep `groups` together; or a scikit-learn
+            splitter, or its pairs of row numbers.
+        class_weight: A dict from labels to weights, or "balanced". It multiplies any `sample_weight`.
+        random_state: Decides the folds, the starting weights and the order of presentation.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+        sweep_: The `Sweep` of every setting, seed and fold.
+        model_: Its `model()`, which takes `encoder_.transform(X)`.
+
+    >>> from ncjax.estimators import Classifier
+    >>> x, y = [[150, "a"], [160, None], [190, "a"], [200, "b"]] * 5, ["S", "S", "L", "L"] * 5
+    >>> Classifier(random_state=0).fit(x, y).predict([[155, "a"], [195, "c"]]).tolist()
+    ['S', 'L']
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden: Any = None,
+        learning_rate: Any = None,
+        weight_decay: Any = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        patience: int | None = None,
+        seeds: int = 1,
+        cv: Any = 5,
+        class_weight: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.hidden, self.learning_rate, self.weight_decay = hidden, learning_rate, weight_decay
+        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.seeds, self.cv, self.class_weight, self.random_state = seeds, cv, class_weight, random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Rows of weight 0 affect nothing, and those that share one of the `groups` share a fold."""
+        X, weights = self._checked(X, y, sample_weight)
+        y = _labels(y)
+        self.classes_ = np.unique(y)
+        if self.class_weight is not None:
+            weights = self._with_class_weights(y, np.ones(len(y)) if weights is None else weights)
+        if len(present := np.unique(y if weights is None else y[weights > 0])) < 2:
+            raise ValueError(f"y has {len(present)} class(es) in the rows that count: it needs two or more.")
+        if len(self.classes_) == 2:
+            return self._fit(X, y, weights, groups, 1, output="logistic", loss="cross_entropy")
+        return self._fit(X, y, weights, groups, len(self.classes_), output="softmax", loss="cross_entropy")
+
+    def _with_class_weights(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        rows, product = weights > 0, np.zeros(len(y))
+        classes, codes = np.unique(y[rows], return_inverse=True)
+        each = compute_class_weight(
+            self.class_weight, classes=classes, y=y[rows], sample_weight=weights[rows]
+        )
+        product[rows] = weights[rows] * each[codes]
+        return tables.weights(product, "class_weight × sample_weight")
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes_`."""
+        x = self._inputs(X)
+        return self.model_.predict_proba(x)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label for each row."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """As `Classifier`, without `class_weight`, for one or several numeric targets of any size.
+
+    >>> from ncjax.estimators import Regressor
+    >>> x = np.linspace(0, 1, 50)[:, None]
+    >>> Regressor(random_state=0).fit(x, 3e5 + 2e4 * x[:, 0]).predict([[0.5]]).round(-3).tolist()
+    [310000.0]
+    """
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Rows of weight 0 affect nothing, and those that share one of the `groups` share a fold."""
+        X, weights = self._checked(X, y, sample_weight)
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        return self._fit(X, y, weights, groups, y[0].size, output="linear")
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The ensemble's mean; with `return_std`, its members' standard deviation too."""
+        x = self._inputs(X)
+        return self.model_.predict(x, return_std)

@@ -1,0 +1,220 @@
+"""The scikit-learn estimators, on frames as people keep them. Most fits share a shape, and so a program."""
+
+import datetime
+import doctest
+import io
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from sklearn import inspection, model_selection, pipeline, preprocessing
+from sklearn.utils.estimator_checks import (
+    check_sample_weight_equivalence_on_dense_data,
+    estimator_checks_generator,
+)
+from support import assert_close, assert_identical
+
+import ncjax as nc
+from ncjax.estimators import Classifier, Regressor
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(
+    {
+        "size": np.where(RNG.random(300) < 0.1, np.nan, RNG.integers(100, size=300)),
+        "colour": RNG.choice(np.array(["red", "green", "blue", None]), 300),
+        "shop": pd.Categorical(RNG.choice([10, 20, 30], 300)),
+        "new": RNG.random(300) < 0.5,
+        "year": 2020,
+    }
+)
+VALUE = FRAME["size"].fillna(90) / 30 + 2 * (FRAME["colour"] == "red") - 2 * (FRAME["shop"] == 20)
+LABELS = np.where(VALUE > 1.5, "dear", "cheap")
+X, Y, D = FRAME[:200], LABELS[:200], VALUE[:200].to_numpy()
+slow = pytest.mark.exhaustive
+
+
+def fitted(x=X, y=Y, **options):
+    weighing = {name: options.pop(name, None) for name in ("sample_weight", "groups")}
+    return Classifier(random_state=0, **options).fit(x, y, **weighing)
+
+
+def test_a_frame_as_it_comes_is_learnt_and_the_model_is_kept(tmp_path):
+    classifier = fitted()
+    assert classifier.score(FRAME[200:], LABELS[200:]) > 0.93
+    assert (len(classifier.sweep_), len(classifier.model_.params)) == (80, 5)
+    nc.save(tmp_path / "model", classifier.model_)
+    expected = nc.load(tmp_path / "model").predict_proba(classifier.encoder_.transform(FRAME))
+    assert_identical(pickle.loads(pickle.dumps(classifier)).predict_proba(FRAME), expected)
+    assert nc.estimators.Classifier is Classifier
+
+
+def through_csv(read):
+    frame = read(io.StringIO(X.to_csv(index=False)))
+    return frame.astype({"shop": "category"}) if read is pd.read_csv else frame.cast({"shop": pl.String})
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        through_csv(pd.read_csv),
+        through_csv(pl.read_csv),
+        through_csv(pl.read_csv).cast({"colour": pl.Categorical, "size": pl.Int16}),
+        X.convert_dtypes().set_index(X.index[::-1]),
+        X.astype({"size": object, "new": object, "colour": "category", "shop": str}),
+        X.assign(colour=(X["colour"] + " ").fillna(""), blank=np.nan, note=None),
+        X.astype({"shop": str}).to_numpy().tolist(),
+    ],
+)
+def test_a_table_in_any_form_gives_the_clean_result(x):
+    assert_identical(fitted(x, pl.Series(Y)).predict_proba(x), fitted().predict_proba(X))
+
+
+def test_what_training_never_saw_is_harmless():
+    classifier, rows = fitted(), FRAME[200:]
+    same = rows.assign(year=1e9, shop=rows["shop"].astype(float))
+    assert_identical(classifier.predict_proba(same), classifier.predict_proba(rows))
+    unseen = rows.assign(colour=rows["colour"].replace("green", "mauve"), new=None)
+    assert classifier.score(unseen, LABELS[200:]) > 0.85
+    with pytest.raises(ValueError, match="'size' of X has text, 'big', in row 0"):
+        classifier.predict(rows.assign(size="big"))
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1e-12), (1.7e12, 1), (0, 1e30)])
+def test_targets_of_any_size(offset, unit):
+    regressor = Regressor(random_state=0).fit(X, offset + unit * D)
+    y, spread = regressor.predict(FRAME[200:], return_std=True)
+    assert np.abs((y - offset) / unit - VALUE[200:]).mean() < 0.1
+    assert 0 < spread.mean() / unit < 0.1
+
+
+def test_rows_of_weight_0_affect_nothing_and_class_weights_multiply():
+    junk = FRAME[200:].assign(size=1e9, colour="mauve", year=1)
+    weights = np.where(Y == "dear", 30.0, 1)
+    padded = fitted(
+        pd.concat([X, junk]), LABELS, sample_weight=[1] * 200 + [0] * 100, class_weight={"dear": 30}
+    )
+    assert_close(padded.predict_proba(X), fitted(sample_weight=weights).predict_proba(X), 1e-6)
+    noise = np.random.default_rng(1).random(200) < 0.2
+    assert fitted(y=noise, class_weight="balanced").predict_proba(X)[:, 1].mean() == pytest.approx(
+        0.5, abs=0.1
+    )
+
+
+def test_groups_keep_twins_from_flattering_the_search():
+    twins, noise = np.arange(200) % 20, np.random.default_rng(1).normal(size=(20, 11))
+    x, y = noise[twins, 1:], noise[twins, 0] > 0
+    assert fitted(x, y).sweep_.summary()["mean"][0] < 0.05
+    for cv in (5, model_selection.GroupKFold(5)):
+        assert fitted(x, y, groups=twins, cv=cv).sweep_.summary()["mean"][0] > 0.3
+
+
+def test_a_rare_class_has_its_column_and_the_settings_reach_the_sweep():
+    options = dict(hidden=(4, 3), learning_rate=0.05, weight_decay=[0, 1], seeds=2, cv=2, epochs=7)
+    classifier = fitted(y=["lone", *Y[1:]], **options)
+    assert classifier.classes_.tolist() == ["cheap", "dear", "lone"]
+    assert_close(classifier.predict_proba(X).sum(1), np.ones(200))
+    assert (len(classifier.sweep_), classifier.sweep_.runs.epochs.max()) == (8, 7)
+    assert [net.sizes[1:] for net in classifier.model_.net] == [(4, 3, 3)] * 4
+
+
+def test_a_pipeline_and_the_importance_of_columns():
+    steps = pipeline.make_pipeline(preprocessing.FunctionTransformer(), Regressor(random_state=0)).fit(X, D)
+    found = inspection.permutation_importance(steps, X, D, n_repeats=2, random_state=0).importances_mean
+    assert found[:3].min() > 0.2 > 0.01 > abs(found[3:]).max()
+
+
+@slow
+def test_cross_validation_in_other_processes():
+    assert model_selection.cross_val_score(Classifier(), FRAME, LABELS, cv=2, n_jobs=2).min() > 0.85
+
+
+DAYS = pd.date_range("2020-01-01", periods=20).repeat(10)
+REFUSALS = [
+    ("'odd' of X has dates", X.assign(odd=DAYS)),
+    ("'odd' of X has dates", X.assign(odd=DAYS.tz_localize("UTC"))),
+    ("'odd' of X has dates", X.assign(odd=DAYS - DAYS[0])),
+    ("'odd' of X has dates", X.assign(odd=DAYS.strftime("%Y-%m-%d"))),
+    ("'odd' of X has dates", pl.DataFrame({"odd": [datetime.date(2020, 1, 1), None] * 100})),
+    ("'odd' of X is text in which every value differs", X.assign(odd=[f"id{i}" for i in range(200)])),
+    (r"'size' of X has numbers as text.*'\?'", X.assign(size=X["size"].astype(object).fillna("?"))),
+    ("'odd' of X has a list", X.assign(odd=[[1, 2]] * 200)),
+    ("'odd' of X has several values", pl.DataFrame({"odd": [{"a": 1, "b": 2}] * 200})),
+    ("'odd' of X has an infinite value in row 1", X.assign(odd=[0, np.inf] * 100)),
+]
+
+
+@pytest.mark.parametrize(("message", "x"), REFUSALS)
+def test_a_column_that_cannot_be_used_is_refused_by_name(message, x):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fitted(x)
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("y has a missing value in row 0", dict(y=[None, *Y[1:]])),
+        ("'Dear' in row 0", dict(y=["Dear", *Y[1:]])),
+        ("sample_weight has the negative value", dict(sample_weight=-np.ones(200))),
+        ("negative value", dict(class_weight={"dear": -1})),
+        (r"2 group\(s\) are too few for 5 folds", dict(groups=Y)),
+        ("learning_rate must be above 0", dict(learning_rate=0)),
+    ],
+)
+def test_bad_arguments_are_refused(message, options):
+    with pytest.raises(ValueError, match=message):
+        fitted(**options)
+
+
+def test_two_spellings_of_a_category_are_pointed_out():
+    with pytest.warns(UserWarning, match="'colour'.*'Red'.*differ only in case"):
+        fitted(X.assign(colour=X["colour"].replace("blue", "Red")))
+
+
+@slow
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_the_example_in_the_docstring_runs(kind):
+    example = doctest.DocTestParser().get_doctest(kind.__doc__, {"np": np}, kind.__name__, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": "It asks for 7 digits, and training is in float32."
+}
+QUICK = (
+    "cloneable",
+    "no_attributes_set",
+    "params",
+    "unfitted",
+    "tags",
+    "empty",
+    "complex",
+    "sparse",
+    "fit1d",
+    "one_label",
+    "y_no",
+    "all_zero",
+    "1sample",
+    "regression_target",
+)
+
+
+def sklearn_checks():
+    for kind in (Classifier, Regressor):
+        for estimator, check in estimator_checks_generator(kind()):
+            name = getattr(check, "func", check).__name__
+            marks = [] if any(word in name for word in QUICK) else [slow]
+            marks += [pytest.mark.xfail(reason=EXPECTED_FAILURES[name])] if name in EXPECTED_FAILURES else []
+            yield pytest.param(estimator, check, marks=marks, id=f"{kind.__name__}-{name}")
+
+
+@pytest.mark.parametrize(("estimator", "check"), list(sklearn_checks()))
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@slow
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_the_check_that_is_expected_to_fail_passes_in_double_precision(float64, kind):
+    check_sample_weight_equivalence_on_dense_data(kind.__name__, kind())
