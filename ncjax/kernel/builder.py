@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -143,16 +144,27 @@ class Builder(Code):
 
     def each(self, shape: Shape, axes: Sequence[int], vectors: bool, body: Callable[[Place], None]) -> None:
         """Call `body` with every index. The last of the `axes` changes fastest, and may run in `vectors`."""
+        self._in_groups(shape, axes, self.machine.width if vectors else 1, 1, lambda places: body(*places))
+
+    def _in_groups(
+        self, shape: Shape, axes: Sequence[int], unit: int, ways: int, body: Callable[[list[Place]], None]
+    ) -> None:
+        """The last of the `axes` goes by so many `ways` at a time, each a vector of `unit` neighbours."""
 
         def nest(axes: Sequence[int], chosen: dict[int, Index]) -> None:
-            if not axes:
-                body([chosen.get(a, 0) for a in range(len(shape))])
+            def at(*indices: Index) -> None:
+                places = [chosen | dict.fromkeys(axes, i) for i in indices]
+                body([[place.get(a, 0) for a in range(len(shape))] for place in places])
+
+            if len(axes) > 1:
+                self.loop(shape[axes[0]], lambda i, _: nest(axes[1:], chosen | {axes[0]: i}))
                 return
-            unit = self.machine.width if vectors and len(axes) == 1 else 1
-            whole, rest = divmod(shape[axes[0]], unit)
-            self.loop(whole, lambda i, _: nest(axes[1:], chosen | {axes[0]: i * unit + ramp(unit)}))
+            vectors, rest = divmod(shape[axes[0]] if axes else 1, unit)
+            groups, left = divmod(vectors, ways)
+            self.loop(groups, lambda i, _: at(*((i * ways + k) * unit + ramp(unit) for k in range(ways))))
+            self.loop(left, lambda i, _: at((i + groups * ways) * unit + ramp(unit)))
             if rest:
-                nest((), chosen | {axes[0]: whole * unit + ramp(rest)})
+                at(vectors * unit + ramp(rest))
 
         if math.prod(shape):
             nest(axes, {})
@@ -160,12 +172,17 @@ class Builder(Code):
     def assign(self, *pairs: tuple[Buffer, Array]) -> None:
         """Write arrays of one shape to their buffers in one loop, reading all before writing any."""
 
-        def body(place: Place) -> None:
-            for buffer, number in [(buffer, self.at(array, place)) for buffer, array in pairs]:
-                self.put(buffer, place, number)
+        def body(places: list[Place]) -> None:
+            with self.interleaved() if len(places) > 1 else nullcontext():
+                numbers = [(buffer, p, self.at(array, p)) for p in places for buffer, array in pairs]
+            for each in numbers:
+                self.put(*each)
 
         first = pairs[0][0]
-        self.each(first.shape, first.axes, not first.varying, body)
+        unit, count = (1, self.lanes) if first.varying else (self.machine.width,) * 2
+        turns = first.shape[first.axes[-1]] // unit if first.axes else 1
+        ways = self.ways(max(array.cost for _, array in pairs), turns, count)
+        self._in_groups(first.shape, first.axes, unit, ways, body)
 
     def stored(self, array: Array, varying: bool = False, inner: int | None = None) -> Buffer:
         """A copy in new memory, by default with the axis innermost along which it is quickest to compute."""

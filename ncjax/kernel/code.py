@@ -1,6 +1,7 @@
 """The text of one LLVM function: numbers, indices, loops and branches, with a tally of their cost."""
 
 import functools
+import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ _HOT = 50_000
 """Code is hot if it handles so many numbers in all the calls of a kernel."""
 _UNROLLED = 128
 """A hot loop is unrolled if that makes no more instructions than this."""
+LONG_CHAIN, _CHAINS = 16, 4
+"""So many operations, each waiting for the last, are overlapped with those of so many other numbers."""
 ROLLED = '!0 = distinct !{!0, !{!"llvm.loop.unroll.disable"}}'
 """The mark of any other loop. Unrolling them all would double the time to compile."""
 
@@ -180,6 +183,27 @@ class Code:
                 number = self.emit(f"add nsw {total}, {number.text}", number.dtype, number.count, cycles)
             total = number
         return total
+
+    def ways(self, cost: int, turns: int, count: int) -> int:
+        """How many turns of a loop to make at once, on vectors of `count`, if each is a chain of this cost.
+
+        A processor looks too few instructions ahead to overlap long chains by itself.
+        """
+        if cost < LONG_CHAIN or not self.is_hot(turns):
+            return 1
+        most = min(turns, _CHAINS // self.registers(INT32, count))
+        even = [k for k in range(2, most + 1) if turns % k == 0 or turns > 4 * k]  # A remainder is more code.
+        return max(even, default=1)
+
+    @contextmanager
+    def interleaved(self) -> Iterator[None]:
+        """Code without stores or jumps, in which chains that do not depend on one another take turns."""
+        first, depths = len(self.lines), dict[str, int]()
+        yield
+        for line in self.lines[first:]:
+            name, *operands = re.findall(r"%[\w.]+", line)
+            depths[name] = 1 + max((depths.get(operand, 0) for operand in operands), default=0)
+        self.lines[first:] = sorted(self.lines[first:], key=lambda line: depths[line.split()[0]])
 
     def begin(self, label: str) -> None:
         self.label = label

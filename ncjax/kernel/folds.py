@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from jax.lax import DotDimensionNumbers
 from ncjax.kernel.arithmetic import apply, convert, select
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
-from ncjax.kernel.code import INT32, INT64, Index, Number, Place, constant, index_of, ramp
+from ncjax.kernel.code import INT32, INT64, LONG_CHAIN, Index, Number, Place, constant, index_of, ramp
 from ncjax.kernel.program import Shape, Value, extremes
 from ncjax.kernel.views import along, elementwise, reshape, view
 
@@ -134,7 +135,8 @@ class _Fold:
         axes = sorted(folded, key=lambda a: a == self.axis)
         count = b.lanes if self.result.varying else 1 if self.axis is None else self._unit(self.axis)
         steps = self.space[axes[-1]] // self._unit(axes[-1]) if axes else 1
-        ways = max(1, min(4 // len(places), steps // 4, 12 // (1 + sum(x.cost for x in self.terms))))
+        ways = min(4 // len(places), steps // 4, 12 // (1 + self._cost))
+        ways = max(ways, b.ways(self._cost, steps, count * len(places)))
         places = [[*place, *[0] * (len(self.space) - rank)] for place in places]
         totals = self._over(axes, places, [b.splat(self._identity, count)] * (ways * len(places)))
         n = len(places)
@@ -158,7 +160,8 @@ class _Fold:
         turns = self.space[a] // unit // ways
 
         def turn(i: Index, totals: Totals) -> Totals:
-            return self._over((), [p for k in range(ways) for p in moved((i * ways + k) * unit)], totals)
+            with b.interleaved() if self._cost >= LONG_CHAIN else nullcontext():
+                return self._over((), [p for k in range(ways) for p in moved((i * ways + k) * unit)], totals)
 
         totals = self._loop(turns, 1, turn, totals)
         for first in range(turns * ways * unit, self.space[a], unit):
@@ -202,6 +205,10 @@ class _Fold:
             filling = self.b.splat(self._identity, x.count)
             x = apply(self.b, self.name, *(self.b.shuffle(x, filling, range(k, k + half)) for k in (0, half)))
         return x
+
+    @property
+    def _cost(self) -> int:
+        return sum(x.cost for x in self.terms)
 
     @property
     def _identity(self) -> Number:
