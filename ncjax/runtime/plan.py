@@ -13,7 +13,7 @@ SHARED, BY_ROW, OWN = range(3)
 
 _WORTH_A_CALL = 2**26
 """In weights × patterns × members × epochs, of which a core does some 10¹⁰ a second."""
-_LANES, _MOST, _HISTORY_BYTES = 16, 4096, 2**23
+_LANES, _MOST, _HISTORY_BYTES = 16, 1024, 2**23
 
 
 @stored

@@ -13,15 +13,18 @@ from ncjax.noise import Noise, shuffled
 from ncjax.training import batches
 from ncjax.training.job import Job
 from ncjax.training.update import Progress, update
+from ncjax.trees import take
 
-_SPAN = 2**12
-"""The most patterns whose order is drawn at once, so that its memory does not grow with the data."""
+_SPAN, _STREAM_SPAN = 2**12, 2**6
+"""The most patterns whose order is drawn at once, or that are themselves, so that memory is bounded."""
 
 
 def epoch(job: Job, progress: Progress, noise: Noise) -> Progress:
     if job.learns_by_epoch:
         return update(job, progress, batches.whole(job, job.train, noise))
-    spans, most_batches = -(-len(job.train) // _SPAN), -(-len(job.train) // job.batch_size)
+    span = max(_SPAN if isinstance(job.train, Table) else _STREAM_SPAN, job.batch_size)
+    most_batches = -(-len(job.train) // job.batch_size)
+    spans = -(-most_batches // (span // job.batch_size))
     return lax.fori_loop(0, spans, partial(_present, job, noise, -(-most_batches // spans)), progress)
 
 
@@ -31,10 +34,15 @@ def _present(job: Job, noise: Noise, length: int, span: jax.Array, progress: Pro
     rows = jnp.minimum(
         first * job.batch_size + jnp.arange(length * job.batch_size, dtype=jnp.int32), size - 1
     )
-    rows = shuffled(noise, rows, size) if job.shuffle and isinstance(job.train, Table) else rows
+    if isinstance(job.train, Table):
+        order = shuffled(noise, rows, size) if job.shuffle else rows
+        batch = lambda i: _batch(job, order.reshape(length, -1)[i], first + i, noise)  # noqa: E731
+    else:  # Drawn together, they fill vectors.
+        numbers = first + jnp.arange(length, dtype=jnp.int32)
+        batch = partial(take, jax.vmap(partial(_batch, job, noise=noise))(rows.reshape(length, -1), numbers))
 
     def learn(i: jax.Array, progress: Progress) -> Progress:
-        return update(job, progress, _batch(job, rows.reshape(length, -1)[i], first + i, noise))
+        return update(job, progress, batch(i))
 
     def learn_if_any(i: jax.Array, progress: Progress) -> Progress:
         return lax.cond(first + i < job.batches, partial(learn, i), lambda same: same, progress)
