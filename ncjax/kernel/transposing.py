@@ -14,7 +14,7 @@ def _has_rows(array: Array) -> bool:
 def copy(b: Builder, target: Buffer, source: Array) -> None:
     """`b.assign`, but several times quicker if one of the two has rows."""
     rows = target if _has_rows(target) else source
-    if not (isinstance(rows, Buffer) and _has_rows(rows)) or rows.size < 3 or not b.is_hot(rows.size):
+    if not (isinstance(rows, Buffer) and _has_rows(rows)) or rows.size < 3 or not b.is_hot(4 * rows.size):
         return b.assign((target, source))
     axis = rows.axes[-1]
     length = min(rows.shape[axis], b.lanes, 16)

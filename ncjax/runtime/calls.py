@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncjax.kernel.vmap import kernelized
 from ncjax.learner import Shapes
 from ncjax.noise import Noise
 from ncjax.runtime import devices as machine
@@ -17,8 +16,8 @@ from ncjax.runtime.varied import Varied, first_of
 from ncjax.runtime.widening import resized, widened
 from ncjax.training.checks import Reading
 from ncjax.training.job import Job
-from ncjax.training.loop import Stretch, advance, in_kernel
-from ncjax.training.member import Member, start, with_own_draws
+from ncjax.training.loop import Stretch, advance, begun, in_kernel
+from ncjax.training.member import Member
 from ncjax.training.schedule import Schedule
 from ncjax.trees import T, nbytes, take, unwrap_keys, wrap_keys
 
@@ -37,7 +36,7 @@ class Calls:
         self.plan = _plan(job, found, numbers, self._family, devices, earlier)._replace(is_wide=bool(wide))
         self._numbers = [Varied.of(a, size) if kind else a for a, kind in zip(numbers, self.plan.kinds)]
         shared = [None if isinstance(a, Varied) else a for a in self._numbers]
-        self._shared = {device: jax.device_put(shared, device) for device in devices}
+        self._shared = {device: [_placed(a, device) for a in shared] for device in devices}
 
         self._grid = np.zeros((self.plan.rows, self.plan.width), np.int8)
         self._beginner = self._program(_begin, self._home, self._grid)
@@ -104,6 +103,12 @@ def _plan(
     return fresh if leaves_vectors_empty else earlier
 
 
+def _placed(number: Any, device: Any) -> Any:
+    """Small arrays go with each call, which costs less than sending them ahead."""
+    is_small = number is None or (isinstance(number, np.ndarray) and number.nbytes < 4096)
+    return number if is_small else jax.device_put(number, device)
+
+
 def _of_one(tree: T, leading: int) -> T:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[leading:], a.dtype), tree)
 
@@ -117,8 +122,7 @@ def _over_members(function: Callable[..., T], kinds: tuple[int, ...], *others: i
 
 def _begin(thaw: Callable[[Any], Job], kinds: tuple[int, ...], *args: Any) -> tuple[Member, Noise]:
     def one(numbers: list[Any], _: jax.Array) -> tuple[Member, Noise]:
-        job = wrap_keys(thaw(numbers))
-        return unwrap_keys(with_own_draws(kernelized(start, once=True), job, job))
+        return unwrap_keys(begun(wrap_keys(thaw(numbers))))
 
     return _over_members(one, kinds, plan.OWN)(*args)
 

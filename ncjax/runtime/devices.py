@@ -1,5 +1,6 @@
 """What the machine offers: devices, cores and memory."""
 
+import functools
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,15 @@ def chosen(devices: Any) -> list[Any]:
 
 def threads(device: Any, devices: int) -> int:
     """How many threads keep a device busy. CPU devices share the cores; `None` stands for the host."""
-    cores = joblib.cpu_count()  # It knows of affinity, and of a container's quota.
+    cores = _cores()
     if device is None:
         return cores
     return -(-cores // devices) if device.platform == "cpu" else 1
+
+
+@functools.cache
+def _cores() -> int:
+    return joblib.cpu_count()  # It knows of affinity, and of a container's quota.
 
 
 def working_memory(device: Any) -> int:

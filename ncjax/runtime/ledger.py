@@ -15,6 +15,7 @@ from ncjax.training.member import Member
 from ncjax.training.resuming import as_member, as_run, held, like_history, replayed, where_checks
 from ncjax.training.run import Run
 from ncjax.training.schedule import Schedule
+from ncjax.training.status import Status
 from ncjax.trees import Tree, take
 
 _BLOCK, _WORTH_COMPILING = 256, 4096
@@ -37,10 +38,13 @@ class Ledger:
 
     def commit(self, places: np.ndarray, members: Member, history: Reading, stretch: Stretch) -> None:
         """Take in a stretch. A member that had ended, or was ahead of it, made no readings meanwhile."""
-        rows, skipped = places[places >= 0], int(not stretch.is_due)
+        rows, skipped = _rows(places), int(not stretch.is_due)
         first = self.schedule.before(int(stretch.epochs[0]))
         checks = slice(first, first + stretch.stop - skipped)
-        due, were_running = self.schedule.before(self.members.epochs[rows]), self.members.is_running[rows]
+        due, were_running = (
+            self.schedule.before(self.members.epochs[rows]),
+            self.members.status[rows] == Status.RUNNING.value,
+        )
         are_all_new = due.max() <= first and were_running.all()
         for table, fresh in zip(*map(jax.tree.leaves, (self.history, history))):
             fresh = _present(np.asarray(fresh)[:, :, skipped : stretch.stop], places)
@@ -86,11 +90,17 @@ class Ledger:
         return trend
 
 
+def _rows(places: np.ndarray) -> np.ndarray | slice:
+    """Those of the members in these places. NumPy is much quicker with a slice."""
+    rows = places[places >= 0]
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
+
+
 def _present(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return values.reshape(places.size, *values.shape[2:]) if places.min() >= 0 else values[places >= 0]
 
 
 def _store(tables: Tree, places: np.ndarray, values: Tree) -> None:
-    rows = places[places >= 0]
+    rows = _rows(places)
     for table, value in zip(jax.tree.leaves(tables), jax.tree.leaves(values), strict=True):
         table[rows] = _present(np.asarray(value), places)

@@ -54,7 +54,7 @@ def plan(
     if width < 4 or width * np.sum(-(-counts // width)) > 1.5 * len(family):
         width = 1
     rows = _even_share(int(np.sum(-(-counts // width))), max(1, wanted // width))
-    capacity = np.clip(_WORTH_A_CALL / (work * rows * width), 64, 2**14)
+    capacity = np.clip(2 * _WORTH_A_CALL / (work * rows * width), 64, 2**14)
     capacity = min(capacity, max(2, _HISTORY_BYTES // (rows * width * reading)))
     return Plan(rows, width, int(capacity), tuple(kind_of(a, family) for a in numbers))
 

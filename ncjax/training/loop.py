@@ -18,7 +18,7 @@ from ncjax.rules.foreign import probes
 from ncjax.training.checks import Reading, Sets, check
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
-from ncjax.training.member import Member, with_own_draws
+from ncjax.training.member import Member, start, with_own_draws
 from ncjax.training.schedule import Schedule
 from ncjax.training.update import update
 from ncjax.trees import select
@@ -95,6 +95,11 @@ def advance(job: Job, member: Member, noise: Noise, stretch: Stretch) -> tuple[M
 
 
 Loop = Callable[[Job, Member, Noise, Stretch], tuple[Member, Reading]]
+
+
+def begun(job: Job) -> tuple[Member, Noise]:
+    """`start` has a kernel of its own, so that if a learner's `init` can have none, training still does."""
+    return with_own_draws(kernelized(start, once=True), job, job)
 
 
 def in_kernel(loop: Loop, job: Job, member: Member, noise: Noise, stretch: Stretch) -> tuple[Member, Reading]:

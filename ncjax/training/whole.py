@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from ncjax.learner import Form
 from ncjax.training.derivatives import differentiable, only_forward
 from ncjax.training.job import Job
-from ncjax.training.loop import Stretch, advance, in_kernel
-from ncjax.training.member import Member, start, with_own_draws
+from ncjax.training.loop import Stretch, advance, begun, in_kernel
+from ncjax.training.member import Member
 from ncjax.training.resuming import as_member, as_run, held, like_history, replayed, revived, where_checks
 from ncjax.training.run import Run
 from ncjax.training.schedule import Schedule
@@ -15,7 +15,7 @@ from ncjax.trees import unwrap_keys, wrap_keys
 
 
 def whole_run(job: Job, schedule: Schedule, form: Form, previous: Run | None) -> Run:
-    member, noise = with_own_draws(start, job, job)
+    member, noise = begun(job)
     stretch = Stretch.of(schedule, 0, schedule.epochs, schedule.checks)
     if previous is not None:
         member, old = as_member(previous, member, schedule, form)
