@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import recipe
-from cases import FIXED, contenders, drawn
+from cases import FIXED, KEY, Case, contenders, drawn
 from timing import alternate, in_a_fresh_process, machine, once, problem, table
 
 import ncjax as nc
@@ -95,6 +95,36 @@ def own_loop(rounds):
         }
 
 
+def meta_gradient(rounds):
+    """The gradient of the final error by η, for 2,048 networks that learn pattern by pattern."""
+    case = Case((4, 8, 1), 64, "momentum", 1, 32, 64, 4)
+    net, data, options = nc.Network(case.sizes), case.data(), dict(epochs=4, batch_size=1, init_scale=0.5)
+
+    def by_eta(final):
+        return lambda data, key, eta: ((), jax.grad(final, 2)(data, key, eta))
+
+    plain = by_eta(lambda *args: case.recipe()(*args)[1])
+    ours = by_eta(
+        lambda data, key, eta: nc.train(key, net, nc.momentum(eta), data, **options).train_error[-1]
+    )
+    grid = jax.device_put((data, jax.random.split(KEY, case.seeds), case.settings()))
+    works = {
+        "Recipe": recipe.on_every_core(plain, data, case.seeds, case.settings()),
+        "`jit(vmap(grad(train)))`": lambda run=recipe.over_grid(ours): run(*grid)[1],  # noqa: B008
+        "`nc.vmap`": lambda run=recipe.over_grid(plain, nc.vmap): run(*grid)[1],  # noqa: B008
+    }
+    alternate(works, 1)
+    times = alternate(works, 3 * rounds)
+    for name, each in times.items():
+        ratio = times["Recipe"].seconds / each.seconds
+        yield {
+            "Way": name,
+            "ms": f"{1000 * each.seconds:.0f}",
+            "Ratio": f"{ratio:.1f}×",
+            "Mean": f"{each.value:.3g}",
+        }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, help="time cases drawn from this seed, not the fixed ones")
@@ -102,12 +132,15 @@ if __name__ == "__main__":
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of the cases to time, from 0")
     parser.add_argument("--rounds", type=int, default=3, help="how many alternating runs to take the best of")
     parser.add_argument("--own-loop", action="store_true", help="time the rules in a user's own loop instead")
+    parser.add_argument("--meta", action="store_true", help="time gradients through training instead")
     parser.add_argument("--small", action="store_true", help="a quick trial, too small to draw conclusions")
     args, ratios = parser.parse_args(), {}
     cases = FIXED if args.seed is None else list(itertools.islice(drawn(args.seed), args.draws))
     cases = [cases[i] for i in args.only] if args.only else cases
     print(machine())
-    if args.own_loop:
+    if args.meta:
+        table(meta_gradient(args.rounds))
+    elif args.own_loop:
         table(own_loop(args.rounds))
     else:
         table(rows([replace(FIXED[0], epochs=10)] if args.small else cases, args.rounds, ratios))
