@@ -81,7 +81,7 @@ def row(case):
     times = {name: each.seconds for name, each in alternate(works, 2).items()}
     scale = {name: 1 if name == "PyTorch" else case.members / SAMPLE for name in RIVALS}
     return {
-        "Network, learning, members": f"{'-'.join(map(str, case.sizes))}, {case.learning}, {case.members}",
+        "Work": f"{case}, {case.members} members",
         "ncjax, ms": f"{1000 * times['ncjax']:.0f}",
         **{
             name: f"{scale[name] * times[name] / times['ncjax']:,.1f}×" if name in times else ""

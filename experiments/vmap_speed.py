@@ -119,6 +119,6 @@ if __name__ == "__main__":
     wanted = ["2-2-1", "q_learning"] if arguments.small else arguments.names or [""]
     for group in (TEXTBOOK, MODELS, UNSUITED):
         ratios = []
-        table(rows([n for n in group if any(w in n for w in wanted)], 1 if arguments.small else 4, ratios))
+        table(rows([n for n in group if any(w in n for w in wanted)], 1 if arguments.small else 3, ratios))
         if ratios:
             print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.1f}×")

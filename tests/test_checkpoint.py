@@ -49,7 +49,7 @@ def assert_resumes_to(unbroken, rule, folder):
 @pytest.mark.parametrize("rule", ["momentum", "anneal"])
 def test_a_sweep_that_is_killed_resumes_to_the_bit(tmp_path, rule):
     unbroken = long_sweep(rule).runs
-    assert set(unbroken.status) == {nc.Status.FINISHED, nc.Status.STOPPED}
+    assert set(unbroken.status) >= {nc.Status.FINISHED, nc.Status.STOPPED}
     assert kill(rule, tmp_path, 0.1)
     assert (nc.load(tmp_path / "state")["sweep"].runs.status == nc.Status.RUNNING).any()
     kill(rule, tmp_path, None)

@@ -23,6 +23,7 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "logistic": lambda x: 1 / (1 + 2 * _half_exp(-x)),
     "exp": lambda x: 2 * _half_exp(x),
     "atanh": lambda x: _with_sign(abs(_log1p(2 * abs(x) / (1 - abs(x)))) / 2, x),
     "atan": lambda x: _atan2(x, jnp.ones_like(x)),
@@ -113,19 +114,6 @@ def _half_exp(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     s, q = _exp_parts(_between(info.minexp * math.log(2), x, (info.maxexp + 0.25) * math.log(2)))
     return s + s * q
-
-
-def _twice_exp_of_minus(r: float) -> float:
-    return 2 * math.exp(-r)
-
-
-@formula
-def _logistic(x: Array) -> Array:
-    """1 / (1 + e⁻ˣ), with the sign and the factors in the constants, since networks do little else."""
-    info = jnp.finfo(x.dtype)
-    x = _between(-(info.maxexp + 0.25) * math.log(2), x, -info.minexp * math.log(2))
-    n, s = _nearest_power(x * (-1 / math.log(2)))
-    return 1 / (1 + s * _fitted(_twice_exp_of_minus, -0.35, 0.35, x + n * _LN2_HIGH + n * _LN2_LOW, 1.5))
 
 
 @formula
