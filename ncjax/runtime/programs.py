@@ -1,9 +1,11 @@
 """Compiled programs, kept for reuse and callable from any thread."""
 
+import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -19,12 +21,24 @@ _lock = threading.Lock()
 _compilers = ThreadPoolExecutor(thread_name_prefix="ncjax compiler")
 
 
+@contextmanager
+def _collecting_later() -> Iterator[None]:
+    """Tracing makes so many passing objects that Python would search its whole heap every few programs."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Program:
     """A function traced on the caller's thread, under the caller's settings, and compiled on another."""
 
     def __init__(self, function: Callable[..., Any], args: Any, device: Any) -> None:
         sharding = jax.sharding.make_single_device_sharding(device)
-        with jax.numpy_dtype_promotion("standard"):
+        with jax.numpy_dtype_promotion("standard"), _collecting_later():
             lowered = jax.jit(function, in_shardings=sharding, out_shardings=sharding).lower(*args)
         self._x64 = bool(jax.config.read("jax_enable_x64"))
         self._refuses_nans = jax.config.jax_debug_nans  # type: ignore[attr-defined]
