@@ -85,7 +85,7 @@ def descent(sizes, n, seeds, values, epochs, batch):
             return carry, in_chunks(lambda x, d: error(carry[0], x, d), x, d)
 
         (params, _), errors = lax.scan(epoch, (params, rule.init(params)), lax.iota(jnp.uint32, epochs))
-        return params, errors / n
+        return params, errors[-1] / n, errors
 
     data, etas = teacher(sizes, n), np.geomspace(0.003, 0.03, values, dtype="f4")
     params = jax.vmap(lambda key: recipe.init(key, sizes))(jax.random.split(KEY, seeds))
