@@ -28,19 +28,23 @@ def squared(w, pair, answer):
     return ((outputs(w, pair) - jax.nn.one_hot(answer, p)) ** 2).sum() / 2
 
 
-def is_wrong(w, pair, answer):
-    return outputs(w, pair).argmax() != answer
+def mistakes(check):
+    def is_wrong(pair, answer):
+        return outputs(check.params, pair).argmax() != answer
+
+    return {"training": check.data.mean(is_wrong), "held out": check.validation.mean(is_wrong)}
 
 
 def part(i):
     return lambda key, fraction: nc.split(key, table, (fraction, 1 - fraction))[i]
 
 
-# The rule follows the squared error, and the checks count the wrong answers.
-learner = nc.Learner(init, is_wrong, gradient=jax.grad(squared))
+learner = nc.Learner(init, squared)
 settings = nc.grid(fraction=fractions, weight_decay=decays, learning_rate=0.01, seed=range(seeds))
 options = dict(epochs=epochs, check_every=np.geomspace(1, epochs, 60).round(), reduction="mean")
-result = nc.sweep(KEY, learner, optax.adamw, settings, part(0), validation=part(1), **options)
+result = nc.sweep(
+    KEY, learner, optax.adamw, settings, part(0), validation=part(1), record=mistakes, **options
+)
 
 
 def first_epoch(errors):
@@ -49,10 +53,10 @@ def first_epoch(errors):
 
 
 frame = result.to_frame().assign(
-    epochs_to_fit=first_epoch(result.runs.train_error),
-    epochs_to_generalise=first_epoch(result.runs.validation_error),
+    epochs_to_fit=first_epoch(result.runs.records["training"]),
+    epochs_to_generalise=first_epoch(result.runs.records["held out"]),
 )
-names = ["epochs_to_fit", "epochs_to_generalise", "validation_error"]
+names = ["epochs_to_fit", "epochs_to_generalise", "held out"]
 show(
     f"Addition modulo {p}",
     frame.groupby(["fraction", "weight_decay"])[names].mean(skipna=False).reset_index(),
@@ -61,13 +65,13 @@ show(
 ax = panels(1, 3)
 is_shown = frame.fraction == fractions[1]
 ax[0].axvline(frame.epochs_to_fit[is_shown].median(), label="fitted", **THEORY)
-nc.plot.curves(result[is_shown], ["train_error", "validation_error"], ax=ax[0])
+nc.plot.curves(result[is_shown], ["training", "held out"], ax=ax[0])
 ax[0].set(
     title=f"On {fractions[1]:.0%}: a fit first, the rule later",
     ylabel="share of answers wrong",
     yscale="linear",
 )
-nc.plot.heatmap(result, "fraction", "weight_decay", "validation_error", ax=ax[1]).set_title(
+nc.plot.heatmap(result, "fraction", "weight_decay", "held out", ax=ax[1]).set_title(
     "Held-out answers wrong at the end"
 )
 nc.plot.heatmap(result, "fraction", "weight_decay", frame.epochs_to_generalise, ax=ax[2])

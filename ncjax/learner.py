@@ -150,6 +150,12 @@ class Batch(NamedTuple):
         """With the weight 1 for every pattern that has any."""
         return self if self.weights is None else self._replace(weights=self.weights > 0)
 
+    def mean(self, function: Callable[..., Tree]) -> Tree:
+        """The weighted mean of `function(*pattern)`."""
+        with jax.numpy_dtype_promotion("standard"):
+            each = jax.vmap(function)(*self.patterns)
+            return jax.tree.map(lambda a: self.weighted(a).sum(0) / self.total_weight, each)
+
     def weighted(self, each: jax.Array) -> jax.Array:
         return each if self.weights is None else each * jnp.expand_dims(self.weights, range(1, each.ndim))
 

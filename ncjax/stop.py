@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ncjax.arguments import number, whole_number
+from ncjax.learner import Batch
 from ncjax.trees import array_module
 
 __all__ = ["generalization_loss", "patience", "progress", "quotient", "target", "up", "within"]
@@ -27,6 +28,8 @@ class Check(NamedTuple):
         train_error: E per pattern on the training set.
         validation_error: E per pattern on the validation set, or `None`.
         largest_miss: The largest |d − y| on the training set; `None` for a learner without `outputs`.
+        data: The member's own training set. `data.mean(f)` is the weighted mean of `f(*pattern)` over it.
+        validation: Likewise, or `None`.
     """
 
     net: Any
@@ -36,6 +39,8 @@ class Check(NamedTuple):
     train_error: jax.Array
     validation_error: Any
     largest_miss: Any = None
+    data: Batch | None = None
+    validation: Batch | None = None
 
 
 class Trend(NamedTuple):

@@ -99,8 +99,8 @@ def test_the_test_error_peaks_where_there_are_as_many_weights_as_patterns(study)
 def test_weight_decay_brings_generalisation_long_after_the_fit(study):
     frame = study("grokking")["frame"].query("fraction == 0.6")
     without, strong = frame[frame.weight_decay == 0], frame[frame.weight_decay == 1]
-    assert frame.train_error.max() == 0
-    assert without.validation_error.min() > 0.3
+    assert frame.training.max() == 0
+    assert without["held out"].min() > 0.3
     assert (strong.epochs_to_generalise > 4 * strong.epochs_to_fit).all()
 
 

@@ -192,3 +192,15 @@ def test_what_release_0_1_saved_loads_and_goes_on():
     for earlier in (old["sweep"], old["checkpoint"]["sweep"]):
         result = nc.sweep(KEY, net, nc.momentum, old["sweep"].settings, data, resume=earlier, **options)
         assert_close(result.runs.train_error, old["sweep_later"], 1e-5)
+
+
+def test_record_can_measure_each_members_own_sets(float64):
+    def record(check):
+        def half_square(x, d):
+            return jnp.sum((nc.forward(NET, check.params, x) - d) ** 2) / 2
+
+        return check.data.mean(half_square), check.validation.mean(half_square)
+
+    data = nc.dataset(X, D, weights=1 + np.arange(21) % 3)
+    runs = nc.sweep(KEY, NET, RULE, {"seed": [0]}, data, epochs=2, folds=4, record=record).runs
+    assert_close(runs.records, (runs.train_error, runs.validation_error))

@@ -21,13 +21,14 @@ from ncjax.rules import foreign
 from ncjax.rules.rule import Rule, Supplied
 from ncjax.runtime.lifting import Lifted
 from ncjax.stop import Check, Criterion
+from ncjax.training.checks import Sets
 from ncjax.training.epoch import first_batch
 from ncjax.training.job import Job
 from ncjax.training.update import BatchError
 from ncjax.trees import Tree, cast_like, is_array, is_real, map_nodes, shapes
 
 _shape: Callable[..., Tree] = jax.ShapeDtypeStruct
-_COUNT = _shape((), jnp.int32)
+_COUNT, _NOISE = _shape((), jnp.int32), Noise(_shape((), jnp.uint32), _shape((), jnp.uint32))
 
 
 def key_shape() -> Tree:
@@ -146,7 +147,7 @@ def sealed_rule(job: Job, model: Shapes, rule: Rule) -> Rule | SealedRule:
             return Lifted.of(partial(foreign.step, rule, value_fn=absent), trained, state, trained, value)
         except _WantsValueFn:
             with jax.numpy_dtype_promotion("standard"):
-                value_fn = jax.eval_shape(_value_fn, job, carried)
+                value_fn = jax.eval_shape(_value_fn, job, carried, _NOISE)
                 return Lifted.of(partial(foreign.step, rule), trained, state, trained, value, value_fn)
 
     def start(like: Tree, params: Tree) -> Tree:
@@ -165,9 +166,9 @@ def sealed_rule(job: Job, model: Shapes, rule: Rule) -> Rule | SealedRule:
         init = Lifted.of(partial(start, wider), trained)
 
 
-def _value_fn(job: Job, carried: list[jax.Array]) -> BatchError:
+def _value_fn(job: Job, carried: list[jax.Array], noise: Noise) -> BatchError:
     job = replace(job, learner=job.learner.carrying(carried))
-    return BatchError.of(job, first_batch(job, Noise(jnp.uint32(0), jnp.uint32(0))))
+    return BatchError.of(job, first_batch(job, noise))
 
 
 def _is_ours(function: object) -> bool:
@@ -192,7 +193,9 @@ def sealed_watchers(job: Job, model: Shapes, criteria: tuple[Criterion, ...], re
     state = _supplied(job, jax.eval_shape(lambda rule, w: rule.init(w), job.rule, trained))
     error, has_miss = _shape((), job.dtype), getattr(job.learner, "miss", True)
     errors = error, None if job.validation is None else error, error if has_miss else None
-    example = Check(job.learner.carrying(carried), model.params, state, _COUNT, *errors)
+    with jax.numpy_dtype_promotion("standard"):
+        sets = jax.eval_shape(Sets.of, job, _NOISE)
+    example = Check(job.learner.carrying(carried), model.params, state, _COUNT, *errors, *sets)
 
     def shown(check: Check) -> Check:
         return check._replace(net=check.net.net or net, params=model.form.join(*check.params))

@@ -82,7 +82,7 @@ def _measured(job: Job, sets: Sets, member: Member, with_gradient: bool) -> tupl
     found = measure(sets.train, with_gradient)
     held_out = sets.validation and measure(sets.validation, False).error / sets.validation.total_weight
     errors = found.error / sets.train.total_weight, held_out, found.largest_miss
-    return Check(job.learner, (params, member.carried), member.state, member.epochs, *errors), found
+    return Check(job.learner, (params, member.carried), member.state, member.epochs, *errors, *sets), found
 
 
 def _status(job: Job, seen: Check, trends: Trends, diverged: jax.Array, stalled: jax.Array) -> jax.Array:
