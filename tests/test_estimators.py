@@ -73,6 +73,8 @@ def test_a_table_in_any_form_gives_the_clean_result(x):
 
 def test_what_training_never_saw_is_harmless():
     classifier, rows = fitted(), FRAME[200:]
+    sparse = fitted(X.assign(note=None)).predict_proba(rows.assign(note="the first"))
+    assert_identical(sparse, classifier.predict_proba(rows))
     same = rows.assign(year=1e9, shop=rows["shop"].astype(float))
     assert_identical(classifier.predict_proba(same), classifier.predict_proba(rows))
     unseen = rows.assign(colour=rows["colour"].replace("green", "mauve"), new=None)
@@ -185,7 +187,8 @@ EXPECTED_FAILURES = {
 QUICK = (
     "cloneable",
     "no_attributes_set",
-    "params",
+    "get_params",
+    "set_params",
     "unfitted",
     "tags",
     "empty",

@@ -54,17 +54,14 @@ class Column(NamedTuple):
                 )
         return not any(isinstance(cell, str) for cell in present)
 
-    def numbers(self) -> np.ndarray:
-        floats = tables.floats(
-            self.cells.astype(object) if self.cells.dtype.kind == "U" else self.cells, self.name
-        )
+    def read(self, as_numbers: bool) -> np.ndarray:
+        """Categories become text, so that 1 and 1.0 are one, and so are all the ways to be missing."""
+        if not as_numbers:
+            return np.array(list(map(_text, self.cells)), object)
+        floats = tables.floats(self.cells, self.name)
         if (rows := np.flatnonzero(np.isinf(floats))).size:
             raise ValueError(f"{self.name} has an infinite value in row {rows[0]}: make it NaN, or a number.")
         return floats
-
-    def categories(self) -> np.ndarray:
-        """As text, so that 1 and 1.0 are one category, and so are all the ways to be missing."""
-        return np.array(list(map(_text, self.cells)), object)
 
     def require_categories(self, texts: np.ndarray) -> None:
         distinct = [text for text in dict.fromkeys(texts) if text]
@@ -98,11 +95,9 @@ class Column(NamedTuple):
 def _text(cell: Any) -> str:
     if isinstance(cell, str):
         return cell.strip()
-    return (
-        ""
-        if tables.is_missing(cell)
-        else str(int(cell) if isinstance(cell, float) and cell % 1 == 0 else cell)
-    )
+    if tables.is_missing(cell):
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell % 1 == 0 else cell)
 
 
 def as_frame(table: Any) -> Any:
@@ -132,29 +127,24 @@ class Encoder:
     def fit(self, table: Any, rows: np.ndarray) -> Self:
         """Only these `rows` count. A column that is constant in them could only mislead, and is dropped."""
         columns = _columns(as_frame(table))
-        self._are_numbers = np.array([column.holds_numbers() for column in columns])
-        cells = self._cells(columns)[rows]
-        for i in np.flatnonzero(~self._are_numbers):
-            columns[i].require_categories(cells[:, i])
-        varies = np.array(
-            [len(np.unique(a.astype(float if n else str))) > 1 for a, n in zip(cells.T, self._are_numbers)]
-        )
-        used = varies | ~varies.any()
+        are_numbers = np.array([column.holds_numbers() for column in columns])
+        cells = [column.read(kind)[rows] for column, kind in zip(columns, are_numbers)]
+        for i in np.flatnonzero(~are_numbers):
+            columns[i].require_categories(cells[i])
+        varies = np.array([len(np.unique(each)) > 1 for each in cells])
+        self._used = np.flatnonzero(varies | ~varies.any())
+        self._are_numbers = are_numbers = are_numbers[self._used]
+        self.measurements = int(are_numbers.sum())
+
         imputer = SimpleImputer(strategy="median", add_indicator=True, keep_empty_features=True)
         one_hot = OneHotEncoder(handle_unknown="ignore", max_categories=_CATEGORIES, sparse_output=False)
-        steps = [
-            ("numbers", imputer, used & self._are_numbers),
-            ("categories", one_hot, used & ~self._are_numbers),
-        ]
-        self.transformer = ColumnTransformer(steps).set_output(transform="default").fit(cells)
-        self.measurements = int(np.sum(used & self._are_numbers))
+        steps = ColumnTransformer([("numbers", imputer, are_numbers), ("categories", one_hot, ~are_numbers)])
+        self.transformer = steps.set_output(transform="default").fit(
+            np.column_stack([cells[i] for i in self._used])
+        )
         return self
 
     def transform(self, table: Any) -> np.ndarray:
-        return np.asarray(self.transformer.transform(self._cells(_columns(as_frame(table)))), float)
-
-    def _cells(self, columns: list[Column]) -> np.ndarray:
-        pairs = zip(columns, self._are_numbers, strict=True)
-        return np.column_stack(
-            [each.numbers() if are_numbers else each.categories() for each, are_numbers in pairs]
-        )
+        columns = _columns(as_frame(table))
+        cells = [columns[i].read(kind) for i, kind in zip(self._used, self._are_numbers)]
+        return np.asarray(self.transformer.transform(np.column_stack(cells)), float)
