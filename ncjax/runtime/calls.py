@@ -94,9 +94,8 @@ def _plan(
     own = 8 * nbytes(found.params) + sum(a.table[0].nbytes for a in numbers if isinstance(a, Varied))
     activities = 0 if cores else int(4 * weights * job.piece)  # A kernel holds those of one vector only.
     room = machine.working_memory(devices[0]) // (own + 2 * reading + activities)
-    fresh = plan.plan(
-        numbers, family, weights * patterns, min(room, -(-len(family) // len(devices))), reading, cores
-    )
+    most = min(room, -(-len(family) // len(devices)))
+    fresh = plan.plan(numbers, family, weights * patterns, most, reading, cores, bool(job.criteria))
     if earlier is None or len(earlier.kinds) != len(numbers) or any(np.less(earlier.kinds, fresh.kinds)):
         return fresh
     leaves_vectors_empty = len(family) < 8 and weights * patterns * int(job.epochs) > 1e9

@@ -24,8 +24,8 @@ from ncjax.training.schedule import Schedule
 from ncjax.training.status import Status
 from ncjax.trees import Tree, nbytes, take
 
-_STRETCH_SECONDS, _QUORUM = 0.1, 0.75
-"""A call takes about so long. Once only this share of its members are running, they are dealt anew."""
+_STRETCH_SECONDS, _QUORUM = (0.002, 0.1), 0.75
+"""The shortest and the longest call. Once only this share of its members are running, they are dealt anew."""
 
 
 class Cohort:
@@ -77,7 +77,7 @@ class Cohort:
         enough = _QUORUM * running.sum() * (self.size > 1)
         while running.sum() > enough and not cancel.is_set():
             begin, started = int(np.asarray(members.epochs)[running].min()), time.perf_counter()
-            end = min(self.schedule.epochs, begin + max(1, int(pace * _STRETCH_SECONDS)))
+            end = min(self.schedule.epochs, begin + self._length(begin, pace))
             stretch = Stretch.of(self.schedule, begin, end, self.calls.plan.capacity)
             members, history = self.calls.advance(device, numbers, members, noise, stretch)
             paces = np.clip(np.asarray(members.epochs) - begin, 0, None) / (time.perf_counter() - started)
@@ -85,6 +85,11 @@ class Cohort:
             program.pace, pace = max(np.mean(paces * running), program.pace / 2), paces.max()
             self.ledger.commit(places, members, history, stretch)
             running = np.asarray(members.status) == Status.RUNNING.value
+
+    def _length(self, begin: int, pace: float) -> int:
+        """Where members may stop, stretches start short, so that the rest soon close ranks."""
+        shortest, longest = (max(1, int(pace * seconds)) for seconds in _STRETCH_SECONDS)
+        return min(max(begin // 2, shortest), longest) if self.job.criteria and self.size > 1 else longest
 
     def _state(self, members: Member, places: np.ndarray) -> tuple[Member, Noise]:
         """A spare place holds a member that has ended, and so costs a kernel nothing."""

@@ -42,15 +42,16 @@ def families(numbers: Sequence[Any], seeds: np.ndarray) -> np.ndarray:
 
 
 def plan(
-    numbers: Sequence[Any], family: np.ndarray, work: float, most: int, reading: int, cores: int
+    numbers: Sequence[Any], family: np.ndarray, work: float, most: int, reading: int, cores: int, stops: bool
 ) -> Plan:
     """The plan for at most `most` members to a call, on so many CPU `cores` or, with none, an accelerator.
 
-    `work` is one member's in an epoch, and `reading` its bytes at a check.
+    `work` is one member's in an epoch, and `reading` its bytes at a check. If a member `stops` on its
+    own, rows are one vector wide, so that a seed's last few members leave little of a call empty.
     """
     counts, worthwhile = np.bincount(family), np.clip(_WORTH_A_CALL / 16 / work, _LANES * cores, _MOST)
     wanted = int(max(1, min(most, worthwhile) if cores else most))
-    width = _even_share(int(np.median(counts)), wanted)
+    width = _even_share(int(np.median(counts)), min(wanted, _LANES) if stops else wanted)
     if width < 4 or width * np.sum(-(-counts // width)) > 1.5 * len(family):
         width = 1
     rows = _even_share(int(np.sum(-(-counts // width))), max(1, wanted // width))
