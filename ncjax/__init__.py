@@ -34,7 +34,7 @@ from ncjax.sweeps.settings import grid
 from ncjax.sweeps.sweep import sweep
 from ncjax.training.run import Run, Status
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation", "Check", "Dataset", "Layer", "Learner", "Loss", "Model", "Network", "Run", "Status",
