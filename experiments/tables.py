@@ -106,7 +106,7 @@ def scored(make, x, y, train, test):
     return loss(y.iloc[test], answers), seconds
 
 
-def in_a_session(make, source):
+def in_a_running_process(make, source):
     """The mean loss, and the first split's seconds. ncjax has to compile; the search's workers are up."""
     warm_up(make)
     x, y = load(*source)
@@ -132,7 +132,7 @@ def measured(source, kept):
     found = kept.setdefault(source[1], {})
     for make in (ncjax, mlp, linear, boosting):
         if make.__name__ not in found:
-            found[make.__name__] = in_a_session(make, source)
+            found[make.__name__] = in_a_running_process(make, source)
     for make in (ncjax, mlp):
         if (name := f"{make.__name__}, fresh") not in found:
             found[name] = in_a_fresh_process(first_fit, make, source)
