@@ -46,7 +46,7 @@ def assert_resumes_to(unbroken, rule, folder):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("rule", ["momentum", "anneal"])
+@pytest.mark.parametrize("rule", ["momentum", pytest.param("anneal", marks=pytest.mark.exhaustive)])
 def test_a_sweep_that_is_killed_resumes_to_the_bit(tmp_path, rule):
     unbroken = long_sweep(rule).runs
     assert set(unbroken.status) >= {nc.Status.FINISHED, nc.Status.STOPPED}

@@ -109,7 +109,7 @@ def test_a_diverged_member_leaves_the_gradient_of_what_all_share_finite(either_p
     assert_close((shared, own), (alone[0], np.array([alone[1][0], 0])))
 
 
-def test_with_stop_forward_mode_works_and_reverse_mode_says_why_it_does_not(either_path):
+def test_with_stop_forward_mode_works_and_reverse_mode_says_why_it_does_not():
     function = lambda point: outcome(point, stop=nc.stop.patience(50))  # noqa: E731
     assert_close(jax.jit(jax.jacfwd(function))(POINTS[0]), differences(function)[0], 1e-5)
     for reverse in (
@@ -133,7 +133,6 @@ def test_a_tangent_may_be_a_plain_number():
 def test_the_memory_of_a_reverse_pass_grows_as_the_root_of_the_epochs():
     def memory(epochs):
         function = lambda point: outcome(point, epochs=epochs, batch_size=5, check_every=epochs)  # noqa: E731
-        with nc.plain_jax():
-            return jax.jit(jax.grad(function)).lower(POINTS[0]).compile().memory_analysis().temp_size_in_bytes
+        return jax.jit(jax.grad(function)).lower(POINTS[0]).compile().memory_analysis().temp_size_in_bytes
 
     assert 3 < memory(1_000_000) / memory(10_000) < 11

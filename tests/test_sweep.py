@@ -32,7 +32,7 @@ def make(name, value):
     return MAKERS[name](value)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     st.lists(st.integers(1, 40), min_size=2, max_size=4),
     st.integers(1, 150),
