@@ -76,6 +76,7 @@ def test_every_way_to_differentiate(way):
     assert_close(WAYS[way](function), differences(function)[0], 1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_stream_a_long_table_and_a_resumed_run():
     x, d = problem(4099, 3, 2)
 

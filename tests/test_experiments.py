@@ -111,12 +111,14 @@ def test_the_gradient_leads_small_rates_to_the_best_of_a_sweep(study):
     assert found["etas"][-1, :2] == pytest.approx(found["table"].eta[0], rel=0.25)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [
         *("learning_rate", "presentation", "overfitting", "local_minima", "trainability"),
         *("perturbation", "double_descent", "learning_the_rate"),
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("feedback_alignment", "grokking")),
+        "feedback_alignment",
+        "grokking",
     ],
 )
 def test_a_small_trial_prints_a_table_and_saves_a_figure(study, name, capsys):

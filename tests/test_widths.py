@@ -56,7 +56,7 @@ def test_two_hidden_layers_survive_a_checkpoint_and_resume_without_compiling(flo
 @pytest.mark.parametrize(
     ("rule", "record"),
     [
-        (optax.stateless_with_tree_map(lambda g, _: g.mean() - g), None),
+        (optax.stateless_with_tree_map(lambda g, _: -g[::-1]), None),
         (nc.anneal(), None),
         (nc.momentum(0.1), lambda check: jax.tree.map(lambda w: w.mean(), check.params)),
     ],

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 
 from ncjax.learner import Batch, Measure, Shapes
 from ncjax.network import passes
-from ncjax.network.network import Layer, Network, Params, draws, limits, unravel
+from ncjax.network.network import Network, Params, draws, limits, unravel
 from ncjax.network.trainee import NetworkTrainee
 from ncjax.rules.rule import Supplied
 from ncjax.runtime.jobs import uniform_start
@@ -33,16 +33,12 @@ _A_COMPILATION = 2e9
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WideTrainee(NetworkTrainee):
-    """Whatever a rule does to the spare weights, they count as 0, and a spare unit's activity is 0."""
+    """Whatever a rule does to the spare weights, they count as 0, so no spare unit reaches a real one."""
 
     is_real: Params
 
     def measure(self, params: Params, batch: Batch, with_gradient: bool, checking: bool = False) -> Measure:
-        silent = np.inf if self.shape.activation == "logistic" else 0
-        params = tuple(
-            jax.tree.map(jnp.where, real, layer, Layer(0, silent if self.shape.thresholds else None))
-            for real, layer in zip(self.is_real, params)
-        )
+        params = jax.tree.map(lambda is_real, w: jnp.where(is_real, w, 0), self.is_real, params)
         return super().measure(params, batch, with_gradient, checking)
 
 
@@ -102,7 +98,7 @@ def _wide_rule(rule: SealedRule, shapes: dict[Shape, Shape]) -> SealedRule | Non
 def _is_blind(job: Job, learner: NetworkTrainee) -> bool:
     """Whether nothing but the rule could tell the wide network from the real one."""
     net, is_watched = learner.shape, job.record or any(callable(each.limit) for each in job.criteria)
-    can_be_silent = isinstance(net.activation, str) and (net.thresholds or net.activation != "logistic")
+    can_be_silent = isinstance(net.activation, str)  # A user's own might be infinite at 0.
     is_plain = getattr(job.init, "func", None) is uniform_start and learner.deltas.func is passes.deltas  # type: ignore[attr-defined]
     draws_in_order = str(job.key.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     return bool(can_be_silent and is_plain and draws_in_order and not is_watched)
