@@ -71,6 +71,11 @@ def key_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
     return inspect.signature(function).parameters.get("key")
 
 
+def is_quiet(error: Callable[..., Any]) -> bool:
+    """Whether it gets `None` for its key at a check."""
+    return getattr(key_parameter(error), "default", ...) is None
+
+
 def with_key(function: Callable[..., Tree], params: Tree, pattern: Patterns, key: jax.Array | None) -> Tree:
     """Call a learner's function, with the key in its place if it takes one."""
     if (parameter := key_parameter(function)) is None:

@@ -20,6 +20,11 @@ def _mix(h: jax.Array) -> jax.Array:
     return h ^ (h >> 16)
 
 
+def gaussian(u: jax.Array) -> jax.Array:
+    """The inverse of the standard normal distribution function."""
+    return 2**0.5 * lax.erf_inv(2 * u - 1)
+
+
 class Noise(NamedTuple):
     """An endless table of random words."""
 
@@ -50,7 +55,7 @@ class Noise(NamedTuple):
 
     def normal(self, counter: Any, dtype: Any) -> jax.Array:
         wide = jnp.promote_types(dtype, jnp.float32)
-        return (2**0.5 * lax.erf_inv(2 * self.uniform(counter, wide) - 1)).astype(dtype)
+        return gaussian(self.uniform(counter, wide)).astype(dtype)
 
     def below(self, counter: Any, limit: Any) -> jax.Array:
         return (self.bits(counter) % jnp.uint32(limit)).astype(jnp.int32)

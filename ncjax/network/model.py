@@ -46,9 +46,9 @@ class Model:
     def __init__(self, net: Any, params: Any, train: Any) -> None:
         """A learner's parameters may be a list, so an ensemble of those needs a list of learners too."""
         net = list(map(underlying, net)) if isinstance(net, list | tuple) else underlying(net)
-        are_many = isinstance(net, list | tuple) or (isinstance(net, Network) and not _is_layer(params))
+        are_many = isinstance(net, list) or (isinstance(net, Network) and not _is_layer(params))
         many = params if (is_ensemble := isinstance(params, list) and are_many) else [params]
-        nets = list(net) if isinstance(net, list | tuple) else [net] * len(many)
+        nets = net if isinstance(net, list) else [net] * len(many)
         if not many or len(nets) != len(many):
             raise ValueError(f"An ensemble needs one network for each of its {len(many)} sets of params.")
         many = list(map(_copied, nets, many))

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from ncjax.data.dataset import Data, as_dataset
 from ncjax.data.sources import as_table
-from ncjax.learner import Form, Learner, Patterns, key_parameter, with_key
+from ncjax.learner import Form, Learner, Patterns, is_quiet, with_key
 from ncjax.network import coding
 from ncjax.network.functions import error
 from ncjax.network.learner import underlying
@@ -82,7 +82,7 @@ def _error_per_pattern(net: Network | Learner, data: Any) -> Callable[[jax.Array
         return lambda flat: error(net, unravel(net, flat), data) / len(data)
     form, trained, carried = Form.split(net.init(jax.random.key(0)))
     patterns, unflatten = as_table(data, "data").arrays, ravel_pytree(trained)[1]
-    key = None if getattr(key_parameter(net.error), "default", ...) is None else jax.random.key(0)
+    key = None if is_quiet(net.error) else jax.random.key(0)
 
     def one(flat: jax.Array, pattern: Patterns) -> jax.Array:
         return with_key(net.error, form.join(unflatten(flat), carried), pattern, key)

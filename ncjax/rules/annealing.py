@@ -11,7 +11,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from ncjax.arguments import number, one_of, random_key, whole_number
-from ncjax.noise import Noise
+from ncjax.noise import Noise, gaussian
 from ncjax.rules.acceptance import COOLING, Falling, MetropolisState, accepts, allowances
 from ncjax.rules.objective import Attempt, Evaluator, Objective
 from ncjax.rules.rule import Rule, make_rule, noise_for
@@ -26,7 +26,7 @@ BOUND = 10.0
 _MOST_MOVES = 10**8
 
 PROPOSALS: dict[str, Callable[[jax.Array], jax.Array]] = {  # Each is the inverse of a distribution function.
-    "gaussian": lambda u: 2**0.5 * lax.erf_inv(2 * u - 1),
+    "gaussian": gaussian,
     "uniform": lambda u: 2 * u - 1,
     "cauchy": lambda u: jnp.tan(np.pi * (u - 0.5)),
 }

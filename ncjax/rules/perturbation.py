@@ -39,17 +39,23 @@ def _init(key: Any, sigma: Any, params: Tree) -> PerturbationState:
 
 
 def _update(
-    key: Any, sigma: Any, grads: Tree, state: PerturbationState, params: Tree = None, **extra: Any
+    key: Any,
+    sigma: Any,
+    grads: Tree,
+    state: PerturbationState,
+    params: Tree = None,
+    *,
+    value: Any = None,
+    value_fn: Any = None,
+    **_: Any,
 ) -> tuple[Tree, PerturbationState]:
-    value, value_fn = extra.get("value"), extra.get("value_fn")
     noise, (leaves, structure) = noise_for(state, params, value_fn), jax.tree.flatten(params)
     draws = [
         noise.branch(i).normal(jnp.arange(w.size).reshape(w.shape), w.dtype) for i, w in enumerate(leaves)
     ]
     xi = jax.tree.unflatten(structure, draws)
     nudged = jax.tree.map(lambda w, each: w + jnp.asarray(sigma, w.dtype) * each, params, xi)
-    rise = extra["value_fn"](nudged) - (extra["value_fn"](params) if value is None else value)
+    rise = value_fn(nudged) - (value_fn(params) if value is None else value)
     slope = rise / jnp.asarray(sigma, rise.dtype)
-    return jax.tree.map(lambda each: slope.astype(each.dtype) * each, xi), state._replace(
-        count=state.count + 1
-    )
+    estimate = jax.tree.map(lambda each: slope.astype(each.dtype) * each, xi)
+    return estimate, state._replace(count=state.count + 1)

@@ -41,13 +41,8 @@ class Cohort:
         earlier: Plan | None = None,
         widens: bool = False,
     ) -> None:
-        self.job, self.size, self.devices, self.schedule, self._form = (
-            job,
-            size,
-            devices,
-            schedule,
-            found.form,
-        )
+        self.job, self.size, self.devices, self.schedule = job, size, devices, schedule
+        self._form = found.form
         self.calls = Calls(job, size, found, devices, earlier, widens)
         member, _, reading = self.calls.shapes
         self.result_bytes = size * (nbytes(member) + schedule.checks * nbytes(reading))
@@ -120,7 +115,8 @@ class Cohort:
 
     def _compare(self, members: Member, chosen: np.ndarray, errors: Tree, size: np.ndarray) -> None:
         """Check the chosen members as if they were new, and refuse if they do not give these errors."""
-        members = revived(members._replace(status=0 * members.status, epochs=0 * members.epochs))
+        running = np.full_like(members.status, Status.RUNNING.value)
+        members = members._replace(status=running, epochs=0 * members.epochs)
         stretch, device = Stretch.of(Schedule(1, 0), 0, 0, self.calls.plan.capacity), self.devices[0]
         for places in self.calls.dealt(np.flatnonzero(chosen)):
             numbers, rows = self.calls.numbers(places, device), places[places >= 0]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from ncjax.learner import Learner, OwnTrainee, Patterns, Shapes, key_parameter, with_key
+from ncjax.learner import Learner, OwnTrainee, Patterns, Shapes, is_quiet, key_parameter, with_key
 from ncjax.network import passes
 from ncjax.network.activations import Activation
 from ncjax.network.learner import NetworkLearner
@@ -68,7 +68,6 @@ def sealed_learner(learner: Learner, model: Shapes, pattern: Patterns) -> OwnTra
     form, params, dtype = model.form, model.params, model.dtype
     draws = bool(key_parameter(learner.error) or key_parameter(learner.gradient))
     arguments = *params, pattern, key_shape() if draws else None
-    is_quiet = getattr(key_parameter(learner.error), "default", ...) is None
 
     def error(trained: Tree, carried: list[Any], pattern: Patterns, key: jax.Array | None) -> jax.Array:
         value = with_key(learner.error, form.join(trained, carried), pattern, key)
@@ -97,7 +96,7 @@ def sealed_learner(learner: Learner, model: Shapes, pattern: Patterns) -> OwnTra
     sealed_miss = Lifted.of(miss, *params, pattern)
     return OwnTrainee(
         error=Lifted.of(error, *arguments),
-        quiet=Lifted.of(quiet, *arguments) if is_quiet else None,
+        quiet=Lifted.of(quiet, *arguments) if is_quiet(learner.error) else None,
         gradient=None if learner.differentiates else Lifted.of(gradient, *arguments),
         miss=None if sealed_miss.results is None else sealed_miss,
         carried=None,
@@ -185,9 +184,14 @@ def _supplied(job: Job, state: Tree) -> Tree:
     return shapes(map_nodes(lambda _: Supplied(job.key, _COUNT), state, Supplied))
 
 
+def is_watched(criteria: tuple[Criterion, ...], record: Any) -> bool:
+    """Whether any function of the user's looks at a `Check`."""
+    return record is not None or any(callable(each.limit) for each in criteria)
+
+
 def sealed_watchers(job: Job, model: Shapes, criteria: tuple[Criterion, ...], record: Any, net: Any) -> Tree:
     """The job's `criteria` and `record`, by name. The user's own functions see the model as the user does."""
-    if record is None and not any(callable(each.limit) for each in criteria):
+    if not is_watched(criteria, record):
         return {"criteria": criteria, "record": None}
     trained, carried = model.params
     state = _supplied(job, jax.eval_shape(lambda rule, w: rule.init(w), job.rule, trained))

@@ -15,10 +15,9 @@ from ncjax.learner import Batch, Measure, Shapes
 from ncjax.network import passes
 from ncjax.network.network import Network, Params, draws, limits, unravel
 from ncjax.network.trainee import NetworkTrainee
-from ncjax.rules.rule import Supplied
+from ncjax.rules.rule import Rule, Supplied
 from ncjax.runtime.jobs import uniform_start
-from ncjax.runtime.lifting import Shape
-from ncjax.runtime.sealing import SealedRule
+from ncjax.runtime.sealing import SealedRule, is_watched
 from ncjax.runtime.varied import first_of
 from ncjax.training.job import Job
 from ncjax.training.member import Member
@@ -73,22 +72,25 @@ def widened(job: Job, shapes: Shapes) -> Wide | None:
         return None
     net, own = learner.shape, shapes.params[0]
     state = jax.eval_shape(lambda rule, w: rule.init(w), first_of(job.rule), own)
-    places = resized(unravel(net, np.arange(1, net.weight_count + 1)), _like(wide := _wider(net), own))
-    pairs = {(a.shape, b.shape) for a, b in zip(jax.tree.leaves(own), jax.tree.leaves(places))}
-    rule = _wide_rule(job.rule, dict(pairs)) if isinstance(job.rule, SealedRule) else job.rule
-    is_ambiguous = isinstance(job.rule, SealedRule) and len(dict(pairs)) < len(pairs)
-    if rule is None or is_ambiguous or nodes(state, Supplied):  # Its draws would go by a weight's place.
+    wide = _wider(net)
+    blank = unravel(wide, np.empty(wide.weight_count, own[0].weights.dtype))
+    rule = _wide_rule(job.rule, own, blank)
+    if rule is None or nodes(state, Supplied):  # Its draws would go by a weight's place.
         return None
+    places = resized(unravel(net, np.arange(1, net.weight_count + 1)), blank)
     fields: Tree = vars(learner) | {"shape": wide, "is_real": jax.tree.map(lambda a: a > 0, places)}
     start = Partial(_start, places, limits(net, job.init.args[1]))  # type: ignore[attr-defined]
-    return Wide(
-        replace(job, init=start, learner=WideTrainee(**fields), rule=rule),
-        Shapes.of(_like(wide, own)),
-        (own, state),
-    )
+    job = replace(job, init=start, learner=WideTrainee(**fields), rule=rule)
+    return Wide(job, Shapes.of(blank), (own, state))
 
 
-def _wide_rule(rule: SealedRule, shapes: dict[Shape, Shape]) -> SealedRule | None:
+def _wide_rule(rule: Rule | SealedRule, own: Params, wide: Params) -> Rule | SealedRule | None:
+    """Ours take any shape. Another's must treat each weight alone, and each shape must have one wider."""
+    if not isinstance(rule, SealedRule):
+        return rule
+    pairs = {(a.shape, b.shape) for a, b in zip(jax.tree.leaves(own), jax.tree.leaves(wide))}
+    if len(shapes := dict(pairs)) < len(pairs):
+        return None
     try:
         return SealedRule(rule.init.reshaped(shapes), rule.step.reshaped(shapes))
     except KeyError:
@@ -97,20 +99,15 @@ def _wide_rule(rule: SealedRule, shapes: dict[Shape, Shape]) -> SealedRule | Non
 
 def _is_blind(job: Job, learner: NetworkTrainee) -> bool:
     """Whether nothing but the rule could tell the wide network from the real one."""
-    net, is_watched = learner.shape, job.record or any(callable(each.limit) for each in job.criteria)
-    can_be_silent = isinstance(net.activation, str)  # A user's own might be infinite at 0.
+    can_be_silent = isinstance(learner.shape.activation, str)  # A user's own might be infinite at 0.
     is_plain = getattr(job.init, "func", None) is uniform_start and learner.deltas.func is passes.deltas  # type: ignore[attr-defined]
     draws_in_order = str(job.key.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return bool(can_be_silent and is_plain and draws_in_order and not is_watched)
+    return bool(can_be_silent and is_plain and draws_in_order and not is_watched(job.criteria, job.record))
 
 
 def _wider(net: Network) -> Network:
     hidden = [max(_NARROWEST, 2 ** math.ceil(math.log2(n))) for n in net.sizes[1:-1]]
     return Network.restored(**vars(net) | {"sizes": (net.sizes[0], *hidden, net.sizes[-1])})
-
-
-def _like(net: Network, params: Params) -> Params:
-    return unravel(net, np.empty(net.weight_count, params[0].weights.dtype))
 
 
 def _start(places: Params, limits: list[Any], key: jax.Array) -> Tree:
