@@ -25,7 +25,7 @@ class Builder(Code):
 
     def __init__(self, machine: Machine, lanes: int, pointers: int, handicaps: Handicaps) -> None:
         super().__init__(machine)
-        self.lanes, self._pointers, self._handicaps = lanes, pointers, handicaps
+        self.lanes, self._pointers, self.handicaps = lanes, pointers, handicaps
         self.mask: Number | None = None
         """The members that are active here, unless all are."""
         self.tables: list[np.ndarray] = []
@@ -195,8 +195,9 @@ class Builder(Code):
     def inner_for(self, shape: Shape, varying: bool) -> int:
         """The axis to have innermost in an array that a loop keeps."""
         axes = [] if varying else [a for a in reversed(range(len(shape))) if shape[a] > 1]
-        slowness = {a: self.vectors_for(shape[a]) * self._handicaps.get((shape, a), 1) for a in axes}
-        return min(axes, key=lambda a: slowness[a], default=-1)
+        slowness = {a: self.vectors_for(shape[a]) * self.handicaps.get((shape, a), 1) for a in axes}
+        # Arrays come row by row, and a small gain does not pay for turning them.
+        return min(axes, key=lambda a: slowness[a] * (0.9 if a == axes[0] else 1), default=-1)
 
     def slowness(self, array: Array, axis: int) -> float:
         """The cycles for one element, in vectors along this axis."""

@@ -9,6 +9,7 @@ from ncjax.kernel.arithmetic import any_lane, apply, clamped
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
 from ncjax.kernel.code import BOOL, Index, Number, constant
+from ncjax.kernel.orientation import SCOURED
 from ncjax.kernel.program import (
     GUESSED_TURNS,
     Program,
@@ -73,7 +74,8 @@ def _enter(scope: "Scope") -> tuple[list[Array], list[Buffer], list[bool]]:
 def _lasting(b: Builder, x: Array) -> Array:
     """Fit to be read at every turn."""
     inner = b.inner_for(x.shape, x.varying)
-    is_awry = inner >= 0 and x.friction[inner] and x.size <= _WORTH_TURNING
+    is_scoured = any(b.handicaps.get((x.shape, a)) == SCOURED for a, f in enumerate(x.friction) if not f)
+    is_awry = inner >= 0 and x.friction[inner] and (x.size <= _WORTH_TURNING or is_scoured)
     return b.stored(x, inner=inner) if x.cost or (is_awry and not b.open_loops) else x
 
 

@@ -21,6 +21,8 @@ Factor = tuple[Array, Sequence[int | None]]
 Totals = list[Number]
 _RUN = 512
 """The terms that are added in a row. A longer sum is taken in such runs, or it would lose its digits."""
+_CACHED = 2**16
+"""The numbers that stay in the second-level cache while others pass through."""
 
 
 def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Factor]) -> Array:
@@ -33,7 +35,8 @@ def fold(b: Builder, name: str, out: Value, over: Shape, factors: Sequence[Facto
         return _product(b, out, terms)
     inner = axis if axis is not None and axis < len(out.shape) else b.inner_for(out.shape, varying)
     result = b.buffer(out.shape, out.dtype, varying, inner)
-    _Fold(b, name, result, space, terms, axis).fill(_tile(b, result, axis, factors, terms))
+    tile = dict.fromkeys(_nesting(out, axis, factors), 1) | _tile(b, result, axis, factors, terms)
+    _Fold(b, name, result, space, terms, axis).fill(tile, {})
     return result
 
 
@@ -74,6 +77,12 @@ def _prepared(
     return b.cheap(x) if is_reused or x.varying != varying else x
 
 
+def _nesting(out: Value, axis: int | None, factors: Sequence[Factor]) -> list[int]:
+    """The result's axes, outermost first. An operand that outgrows the cache is read a panel at a time."""
+    is_large = axis is not None and any(axes[axis] is not None and x.size > _CACHED for x, axes in factors)
+    return sorted(range(len(out.shape)), key=lambda a: not (is_large and a == axis and len(factors) == 2))
+
+
 def _tile(
     b: Builder, result: Buffer, axis: int | None, factors: Sequence[Factor], terms: Sequence[Array]
 ) -> dict[int, int]:
@@ -105,23 +114,23 @@ class _Fold:
     terms: Sequence[Array]
     axis: int | None
 
-    def fill(self, tile: dict[int, int], chosen: Sequence[Sequence[Index]] = ()) -> None:
+    def fill(self, tile: dict[int, int], chosen: dict[int, Sequence[Index]]) -> None:
         """The last tile along an axis overlaps the one before it, so that one piece of code serves all."""
-        b, a = self.b, len(chosen)
-        if a == len(self.result.shape):
-            places = list(itertools.product(*chosen))
+        b, a = self.b, next((a for a in tile if a not in chosen), None)
+        if a is None:
+            places = list(itertools.product(*(chosen[a] for a in sorted(chosen))))
             for place, total in zip(places, self._totals(places)):
                 b.put(self.result, place, total)
             return
         length, unit = self.space[a], self._unit(a)
-        span = min(length, tile.get(a, 1) * unit)
+        span = min(length, tile[a] * unit)
 
         def one(i: Index, _: Totals) -> None:
             start = i * span
             if length % span:
                 start = index_of(apply(b, "min", b.number(start), constant(length - span, INT64)))
             indices = [start + min(k, span - unit) + ramp(unit) for k in range(0, span, unit)]
-            self.fill(tile, [*chosen, indices])
+            self.fill(tile, chosen | {a: indices})
 
         b.loop(-(-length // span), one)
 

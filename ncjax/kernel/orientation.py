@@ -10,20 +10,30 @@ from ncjax.kernel.program import Program, Shape, Step
 Handicaps = dict[tuple[Shape, int], float]
 """How many times slower vectors are along an axis of arrays of one shape, for the way that they are used."""
 
-_INDEXED, _SUMMED = 16.0, 1.4
+SCOURED, _INDEXED, _SUMMED = 17.0, 16.0, 1.4
+"""The first is for an axis that is indexed so often that all of the array is read, and worth a copy."""
 
 
 def handicaps(program: Program) -> Handicaps:
     found: Handicaps = {}
-    steps = list(program.all_steps())
-    turned = {s.outputs[0]: s for s in steps if s.name == "transpose"}
-    for step in steps:
+    steps = list(_with_turns(program, 1))
+    turned = {s.outputs[0]: s for s, _ in steps if s.name == "transpose"}
+    for step, turns in steps:
         for operand, axis, handicap in _uses(step):
             value = step.inputs[operand]
+            if handicap == _INDEXED and turns * step.outputs[0].size >= value.size:
+                handicap = SCOURED
             if value in turned:
                 value, axis = turned[value].inputs[0], turned[value].params["permutation"][axis]
             found[value.shape, axis] = max(handicap, found.get((value.shape, axis), 1))
     return found
+
+
+def _with_turns(program: Program, turns: int) -> Iterator[tuple[Step, int]]:
+    for step in program.steps:
+        yield step, turns
+        for inner in step.programs:
+            yield from _with_turns(inner, turns * step.turns)
 
 
 def _uses(step: Step) -> Iterator[tuple[int, int, float]]:

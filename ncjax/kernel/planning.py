@@ -69,5 +69,6 @@ def _cache_misses(arena: int) -> float:
 def beats_xla(plan: Plan, program: Program, grid: Grid, machine: Machine, cores: int) -> bool:
     flags, members = [any(each) for each in grid.mapped], math.prod(grid.sizes)
     moved = traffic([*program.inputs, *program.outputs], [*flags, *[True] * len(program.outputs)], members)
-    ours = _CYCLES_TO_CALL + plan.cycles + moved / plan.workers
-    return ours < 0.8 * (xla_cycles(program, flags, members, machine.width, cores) + moved / cores)
+    alike = _cache_misses(min(plan.block.arena, 2**22))  # XLA misses the cache too, but blocks its products.
+    ours = _CYCLES_TO_CALL + plan.cycles / alike + moved / plan.workers
+    return ours < xla_cycles(program, flags, members, machine.width, cores) + moved / cores

@@ -44,6 +44,11 @@ class Step(NamedTuple):
             return [self.params[name] for name in ("test", "body") if name in self.params]
         return self.params.get("branches", [])
 
+    @property
+    def turns(self) -> int:
+        """How often its programs run, as far as that can be told."""
+        return self.params.get("length", GUESSED_TURNS if self.name == "while" else 1)
+
 
 @dataclass(eq=False, repr=False)
 class Program:

@@ -1,15 +1,17 @@
-"""A hopeful guess at XLA's time, so that the kernel is used only where it is clearly faster."""
+"""A guess at XLA's time, so that the kernel is used only where it is faster."""
 
 import math
 from collections.abc import Sequence
 
 from ncjax.kernel import arithmetic
-from ncjax.kernel.program import GUESSED_TURNS, Program, Step, Value, varying_in_loop, varying_outputs
+from ncjax.kernel.program import Program, Step, Value, varying_in_loop, varying_outputs
 
 _LAUNCH = 250
 """The cycles to start one of XLA's own kernels."""
 _BYTES = 16
 """What a core moves in a cycle."""
+_WORTH_SHARING = 2e5
+"""The cycles of an operation that XLA shares out over cores to any gain."""
 _FREE = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "rev", "iota", "windows")
 
 
@@ -20,6 +22,9 @@ def traffic(values: Sequence[Value], flags: Sequence[bool], members: int) -> flo
 
 
 def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int, cores: int) -> float:
+    def shared_out(cycles: float) -> float:
+        return cycles / max(1, min(cores, cycles / _WORTH_SHARING))
+
     varying, total = {value for value, flag in zip(program.inputs, flags) if flag}, 0.0
     for step in program.steps:
         flags = [value in varying for value in step.inputs]
@@ -28,18 +33,21 @@ def xla_cycles(program: Program, flags: Sequence[bool], members: int, width: int
         count = members if any(found) else 1
         if step.programs:
             flags = flags[1:] if step.name == "cond" else varying_in_loop(step, flags)
-            turns = step.params.get("length", 1 if step.name == "cond" else GUESSED_TURNS)
-            moved = _LAUNCH * len(step.outputs) + traffic(step.programs[-1].outputs, found, members) / cores
-            total += turns * (moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs))
+            moved = _LAUNCH * len(step.outputs) + shared_out(
+                traffic(step.programs[-1].outputs, found, members)
+            )
+            total += step.turns * (
+                moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs)
+            )
         elif step.name in arithmetic.NAMES:
             slowness = (
                 12 if step.outputs[0].dtype == "uint64" else 1
             )  # It hashes in a loop of several passes.
             additions = arithmetic.cost(step.name, step.params) * count * step.outputs[0].size
-            total += slowness * additions / (3 * width * cores)
+            total += shared_out(slowness * additions / (2 * width))
         elif step.name not in _FREE:
             cycles = traffic(step.outputs, found, members) + count * _own(step, flags, members, width)
-            total += _LAUNCH + cycles / cores
+            total += _LAUNCH + shared_out(cycles)
     return total
 
 
@@ -54,8 +62,7 @@ def _own(step: Step, flags: Sequence[bool], members: int, width: int) -> float:
             for v, flag in zip(step.inputs, flags)
         ]
         slowness = min(2 * width, 1 + 64 / max(1, min(terms, *sides)))
-        is_blocked = max(v.size for v in step.inputs) > 2**16 * batch  # For the cache, as ours is not.
-        return out.size * terms / (2 * width) * (0.5 if is_blocked else slowness)
+        return out.size * terms / (2 * width) * slowness
     if step.name.startswith("reduce"):
         return x.size * x.dtype.itemsize / _BYTES + 8 * out.size
     return 2.0 * out.size / max(1, out.shape[-1] // width if out.shape else 1)

@@ -23,7 +23,6 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "logistic": lambda x: 1 / (1 + 2 * _half_exp(-x)),
     "exp": lambda x: 2 * _half_exp(x),
     "atanh": lambda x: _with_sign(abs(_log1p(2 * abs(x) / (1 - abs(x)))) / 2, x),
     "atan": lambda x: _atan2(x, jnp.ones_like(x)),
@@ -87,11 +86,11 @@ def _with_sign(size: Array, x: Array) -> Array:
     return lax.bitcast_convert_type(_bits(size) | (_bits(x) & _bits(jnp.array(-0.0, x.dtype))), x.dtype)
 
 
-def _nearest_power(x: Array) -> tuple[Array, Array]:
-    """The whole number n nearest x, and 2ⁿ⁻¹, which is finite wherever 2ˣ is."""
+def _nearest_power(x: Array, less: int = 1) -> tuple[Array, Array]:
+    """The whole number n nearest x, and 2 to the power of n `less` one, which is finite wherever 2ˣ is."""
     info = jnp.finfo(x.dtype)
     # Adding this rounds, and leaves the exponent in the low bits.
-    magic = 1.5 * 2**info.nmant + info.maxexp - 2
+    magic = 1.5 * 2**info.nmant + info.maxexp - 1 - less
     shifted = x + magic
     return shifted - magic, lax.bitcast_convert_type(_bits(shifted) << info.nmant, x.dtype)
 
@@ -114,6 +113,20 @@ def _half_exp(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     s, q = _exp_parts(_between(info.minexp * math.log(2), x, (info.maxexp + 0.25) * math.log(2)))
     return s + s * q
+
+
+@formula
+def _logistic(x: Array) -> Array:
+    """e⁻ˣ = s·P(−r)/P(r), by Padé's approximant, whose division joins the one that is due anyway."""
+    order, top = 3 if x.dtype == jnp.float32 else 6, jnp.finfo(x.dtype).maxexp * math.log(2)
+    x = _between(-top, x, 50)
+    n, s = _nearest_power(x * (-1 / math.log(2)), less=0)
+    r, terms = x + n * _LN2_HIGH + n * _LN2_LOW, range(order + 1)
+    even, odd = (
+        _horner([math.comb(order, k) / math.perm(2 * order, k) for k in terms[i::2]], r * r) for i in (0, 1)
+    )
+    rising = even + r * odd
+    return rising / (rising + s * (even + -r * odd))
 
 
 @formula

@@ -77,8 +77,9 @@ def deltas(net: Network, params: Params, s: Layers, y: Layers, batch: Batch) -> 
 
 def gradient(net: Network, deltas: Layers, y: Layers) -> Params:
     """∂E/∂w = −δx, and ∂E/∂θ = δ, since a threshold's input is −1."""
+    outer = partial(jnp.einsum, "pj,pi->ji", precision="highest")
     return tuple(
-        Layer(dot(-delta.T, x), delta.sum(0) if net.thresholds else None) for delta, x in zip(deltas, y)
+        Layer(outer(-delta, x), delta.sum(0) if net.thresholds else None) for delta, x in zip(deltas, y)
     )
 
 

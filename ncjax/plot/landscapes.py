@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from ncjax.data.dataset import Data, as_dataset
 from ncjax.data.sources import as_table
-from ncjax.learner import Form, Learner, Patterns, is_quiet, with_key
+from ncjax.learner import Batch, Form, Learner, is_quiet, with_key
 from ncjax.network import coding
 from ncjax.network.functions import error
 from ncjax.network.learner import underlying
@@ -79,15 +79,18 @@ def _error_per_pattern(net: Network | Learner, data: Any) -> Callable[[jax.Array
     """As a function of all the weights in one vector."""
     if isinstance(net, Network):
         data = as_dataset(data)
-        return lambda flat: error(net, unravel(net, flat), data) / len(data)
+        total = len(data) if data.weights is None else np.sum(data.weights)
+        return lambda flat: error(net, unravel(net, flat), data) / total
     form, trained, carried = Form.split(net.init(jax.random.key(0)))
-    patterns, unflatten = as_table(data, "data").arrays, ravel_pytree(trained)[1]
+    table, unflatten = as_table(data, "data"), ravel_pytree(trained)[1]
     key = None if is_quiet(net.error) else jax.random.key(0)
 
-    def one(flat: jax.Array, pattern: Patterns) -> jax.Array:
-        return with_key(net.error, form.join(unflatten(flat), carried), pattern, key)
+    def mean(flat: jax.Array) -> jax.Array:
+        params = form.join(unflatten(flat), carried)
+        batch = Batch(table.arrays, table.weights)
+        return batch.mean(lambda *pattern: with_key(net.error, params, pattern, key).reshape(()))
 
-    return lambda flat: jax.vmap(one, (None, 0))(flat, patterns).mean()
+    return mean
 
 
 def _mesh(points: np.ndarray, count: int, margin: float) -> tuple[np.ndarray, ...]:

@@ -19,7 +19,7 @@ from ncjax.training.job import Job
 from ncjax.training.loop import Stretch, advance, begun, in_kernel
 from ncjax.training.member import Member
 from ncjax.training.schedule import Schedule
-from ncjax.trees import T, nbytes, take, unwrap_keys, wrap_keys
+from ncjax.trees import T, nbytes, shapes, unwrap_keys, wrap_keys
 
 
 class Calls:
@@ -40,8 +40,9 @@ class Calls:
 
         self._grid = np.zeros((self.plan.rows, self.plan.width), np.int8)
         self._beginner = self._program(_begin, self._home, self._grid)
-        member, noise = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), self._beginner.results)
-        arguments = member, take(noise, np.s_[:, 0]), Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
+        member, noise = shapes(self._beginner.results)
+        by_row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:1], a.dtype), noise)
+        arguments = member, by_row, Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
         self.advancers = {device: self._program(_advance, device, *arguments) for device in devices}
         self._compiled_for, history = _of_one(member, 2), self.advancers[self._home].results[1]
         own = wide.narrowed(self._compiled_for) if wide else self._compiled_for
@@ -51,20 +52,17 @@ class Calls:
     def dealt(self, members: np.ndarray) -> np.ndarray:
         return plan.calls(self.plan, members, self._family) if members.size else members
 
-    def begin(self, places: np.ndarray) -> tuple[Member, Noise]:
-        members, noise = self._beginner(self.numbers(places, self._home), self._grid)
-        return self._fitted(members, self.shapes[0]), noise
+    def begin(self, places: np.ndarray, device: Any) -> tuple[Member, Noise]:
+        begun = self._beginner(self.numbers(places, self._home), self._grid)
+        return begun if device == self._home else jax.device_put(begun, device)
 
-    def advance(
-        self, device: Any, numbers: list[Any], members: Member, noise: Noise, stretch: Stretch
-    ) -> tuple[Member, Reading]:
-        members, history = self.advancers[device](
-            numbers, self._fitted(members, self._compiled_for), noise, stretch
-        )
-        return self._fitted(members, self.shapes[0]), history
+    def widened(self, members: Member) -> Member:
+        """As the programs take them."""
+        return resized(members, self._compiled_for) if self.plan.is_wide else members
 
-    def _fitted(self, members: Member, like: Member) -> Member:
-        return resized(members, like) if self.plan.is_wide else members
+    def narrowed(self, members: Member) -> Member:
+        """As the ledger holds them."""
+        return resized(members, self.shapes[0]) if self.plan.is_wide else members
 
     def numbers(self, places: np.ndarray, device: Any) -> list[Any]:
         """The job's, for the members in these places."""
@@ -95,7 +93,9 @@ def _plan(
     activities = 0 if cores else int(4 * weights * job.piece)  # A kernel holds those of one vector only.
     room = machine.working_memory(devices[0]) // (own + 2 * reading + activities)
     most = min(room, -(-len(family) // len(devices)))
-    fresh = plan.plan(numbers, family, weights * patterns, most, reading, cores, bool(job.criteria))
+    thins_out = bool(job.criteria) or job.epochs < job.horizon
+    ample = 0 if thins_out else min(room // 4, len(family) // (2 * max(cores, len(devices))))
+    fresh = plan.plan(numbers, family, weights * patterns, (ample, most), reading, cores, bool(job.criteria))
     if earlier is None or len(earlier.kinds) != len(numbers) or any(np.less(earlier.kinds, fresh.kinds)):
         return fresh
     leaves_vectors_empty = len(family) < 8 and weights * patterns * int(job.epochs) > 1e9

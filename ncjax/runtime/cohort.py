@@ -1,11 +1,12 @@
 """Members that share a compiled program, and the tasks that take them through training."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import Event
 from typing import Any
 
+import jax
 import numpy as np
 
 from ncjax.learner import Shapes
@@ -42,54 +43,63 @@ class Cohort:
         widens: bool = False,
     ) -> None:
         self.job, self.size, self.devices, self.schedule = job, size, devices, schedule
-        self._form = found.form
+        self._form, self._has_begun = found.form, False
         self.calls = Calls(job, size, found, devices, earlier, widens)
         member, _, reading = self.calls.shapes
         self.result_bytes = size * (nbytes(member) + schedule.checks * nbytes(reading))
 
-    def opening_tasks(self) -> Iterator[Task]:
-        """Fill a new ledger with every member's beginning."""
+    def open(self) -> None:
         self.ledger = Ledger(self.size, self.schedule, self._form, self.calls.shapes)
-        for places in self.calls.dealt(np.arange(self.size)):
-            yield partial(self._begin, places)
 
-    def _begin(self, places: np.ndarray, _: Event) -> None:
-        self.ledger.enter(places, *self.calls.begin(places))
+    def opening_tasks(self) -> Iterator[Task]:
+        """Fill the ledger with every member's beginning. Without these, each begins as it first trains."""
+        self._has_begun = True
+        for places in self.calls.dealt(np.arange(self.size)):
+            yield partial(self._enter, places)
+
+    def _enter(self, places: np.ndarray, _: Event) -> None:
+        members, noise = self.calls.begin(places, self.devices[0])
+        self.ledger.enter(places, members=self.calls.narrowed(members), noise=noise)
 
     def tasks(self) -> Iterator[tuple[Any, Task]]:
         """Deal out the members that are running, those at similar epochs together."""
         running = np.flatnonzero(self.ledger.members.is_running)
         running = running[np.argsort(self.ledger.members.epochs[running], kind="stable")]
+        start, self._has_begun = self._taken_up if self._has_begun else self._begun, True
         for i, places in enumerate(self.calls.dealt(running)):
             device = self.devices[i % len(self.devices)]
-            yield device, partial(self._train, device, places)
+            yield device, partial(self._train, start, device, places)
 
-    def _train(self, device: Any, places: np.ndarray, cancel: Event) -> None:
+    def _begun(self, places: np.ndarray, device: Any) -> tuple[Member, Noise]:
+        members, noise = self.calls.begin(places, device)
+        self.ledger.enter(places, noise=noise)
+        return _with_spares(members, places), jax.tree.map(lambda a: np.asarray(a)[:, 0], noise)
+
+    def _taken_up(self, places: np.ndarray, _: Any, members: Member | None = None) -> tuple[Member, Noise]:
+        members = self.calls.widened(take(members or self.ledger.members, occupants(places)))
+        return _with_spares(members, places), take(self.ledger.noise, occupants(places)[:, 0])
+
+    def _train(self, start: Callable[..., Any], device: Any, places: np.ndarray, cancel: Event) -> None:
         """Stretches end when the clock says, which changes no result: the program carries on where it was."""
         program, numbers = self.calls.advancers[device], self.calls.numbers(places, device)
-        members, noise = self._state(self.ledger.members, places)
+        members, noise = start(places, device)
         running, pace = members.is_running, program.pace
         enough = _QUORUM * running.sum() * (self.size > 1)
         while running.sum() > enough and not cancel.is_set():
             begin, started = int(np.asarray(members.epochs)[running].min()), time.perf_counter()
             end = min(self.schedule.epochs, begin + self._length(begin, pace))
             stretch = Stretch.of(self.schedule, begin, end, self.calls.plan.capacity)
-            members, history = self.calls.advance(device, numbers, members, noise, stretch)
+            members, history = program(numbers, members, noise, stretch)
             paces = np.clip(np.asarray(members.epochs) - begin, 0, None) / (time.perf_counter() - started)
             # The next call may have no spare places, so what it is told counts them as having stood still.
             program.pace, pace = max(np.mean(paces * running), program.pace / 2), paces.max()
-            self.ledger.commit(places, members, history, stretch)
+            self.ledger.commit(places, self.calls.narrowed(members), history, stretch)
             running = np.asarray(members.status) == Status.RUNNING.value
 
     def _length(self, begin: int, pace: float) -> int:
         """Where members may stop, stretches start short, so that the rest soon close ranks."""
         shortest, longest = (max(1, int(pace * seconds)) for seconds in _STRETCH_SECONDS)
         return min(max(begin // 2, shortest), longest) if self.job.criteria and self.size > 1 else longest
-
-    def _state(self, members: Member, places: np.ndarray) -> tuple[Member, Noise]:
-        """A spare place holds a member that has ended, and so costs a kernel nothing."""
-        members, noise = take(members, occupants(places)), take(self.ledger.noise, occupants(places)[:, 0])
-        return members._replace(status=np.where(places >= 0, members.status, np.int32(Status.STOPPED))), noise
 
     def resume(self, previous: Run | None, saved: Run | None) -> None:
         """Go on from a `saved` checkpoint, or else from a `previous` run."""
@@ -120,10 +130,17 @@ class Cohort:
         stretch, device = Stretch.of(Schedule(1, 0), 0, 0, self.calls.plan.capacity), self.devices[0]
         for places in self.calls.dealt(np.flatnonzero(chosen)):
             numbers, rows = self.calls.numbers(places, device), places[places >= 0]
-            _, history = self.calls.advance(device, numbers, *self._state(members, places), stretch)
+            _, history = self.calls.advancers[device](
+                numbers, *self._taken_up(places, device, members), stretch
+            )
             for name, was, now in zip(("training", "validation"), take(errors, rows), history):
                 if was is not None:
                     _require_close(name, was, np.asarray(now)[places >= 0, 0], size[rows])
+
+
+def _with_spares(members: Member, places: np.ndarray) -> Member:
+    """A spare place holds a member that has ended, and so costs a kernel nothing."""
+    return members._replace(status=np.where(places >= 0, members.status, np.int32(Status.STOPPED)))
 
 
 def _require_close(name: str, was: np.ndarray, now: np.ndarray, size: np.ndarray) -> None:

@@ -27,7 +27,10 @@ def drive(
 ) -> None:
     """Train every member to its end, in passes. Between passes, the survivors close ranks."""
     with closing(Workers(cohorts[0].devices)) as workers:
-        workers.run((None, task) for cohort in cohorts for task in cohort.opening_tasks())
+        for cohort in cohorts:
+            cohort.open()
+        if saver or any(run is not None for run in previous):  # These need every member from the start.
+            workers.run((None, task) for cohort in cohorts for task in cohort.opening_tasks())
         saved = saver.take_saved() if saver else None
         for i, cohort in enumerate(cohorts):
             cohort.resume(previous[i], saved[i] if saved else None)

@@ -25,7 +25,7 @@ from ncjax.training.schedule import Schedule
 from ncjax.trees import Tree, is_array, is_finite, is_traced
 
 _MOST = 10**8
-_PIECE, _CACHED_PIECE, _SMALL = 2048, 32, 20_000
+_PIECE, _CACHED_PIECES = 2048, {20_000: 32, 200_000: 64}
 """The most patterns that pass through a model at once; and in a kernel, for up to so many weights, so few
 that their activities stay in the cache."""
 
@@ -170,7 +170,6 @@ def bare_job(key: jax.Array, model: Sealed, sources: Sources, batch_size: Any, o
     train, validation = sources
     if validation is None and any(criterion.needs_validation for criterion in options.criteria):
         raise ValueError("generalization_loss, quotient and up watch the validation error: pass validation=.")
-    has_kernel = devices.default().platform == "cpu" and not kernel_options.value.plain
     batch_size = len(train) if batch_size is None else whole_number("batch_size", batch_size, 1)
     return Job(
         key=key,
@@ -185,12 +184,17 @@ def bare_job(key: jax.Array, model: Sealed, sources: Sources, batch_size: Any, o
         epochs=np.int32(options.schedule.epochs),
         horizon=np.int32(options.horizon or options.schedule.epochs),
         batch_size=min(batch_size, len(train)),
-        piece=_CACHED_PIECE if has_kernel and model.shapes.weights <= _SMALL else _PIECE,
+        piece=_piece(model.shapes.weights),
         checks_every_epoch=options.schedule.every == 1,
         shuffle=options.shuffle,
         reduction=options.reduction,
         dtype=model.shapes.dtype,
     )
+
+
+def _piece(weights: int) -> int:
+    has_kernel = devices.default().platform == "cpu" and not kernel_options.value.plain
+    return next((n for most, n in _CACHED_PIECES.items() if has_kernel and weights <= most), _PIECE)
 
 
 def is_rule(rule: Any) -> bool:

@@ -29,12 +29,13 @@ class Ledger:
         self.schedule, self.form, self.lock = schedule, form, threading.Lock()
         self.members, self.noise = jax.tree.map(lambda a: np.empty((size, *a.shape), a.dtype), shapes[:2])
         self.history = jax.tree.map(lambda a: np.zeros((size, schedule.checks, *a.shape), a.dtype), shapes[2])
+        self.members.epochs[:], self.members.status[:] = 0, Status.RUNNING.value
 
     def epochs_left(self) -> int:
         return int((self.schedule.epochs - self.members.epochs[self.members.is_running]).sum(dtype=np.int64))
 
-    def enter(self, places: np.ndarray, members: Member, noise: Noise) -> None:
-        _store((self.members, self.noise), places, (members, noise))
+    def enter(self, places: np.ndarray, noise: Noise, members: Member | None = None) -> None:
+        _store((members and self.members, self.noise), places, (members, noise))
 
     def commit(self, places: np.ndarray, members: Member, history: Reading, stretch: Stretch) -> None:
         """Take in a stretch. A member that had ended, or was ahead of it, made no readings meanwhile."""

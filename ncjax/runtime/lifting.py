@@ -128,16 +128,21 @@ def _derivative(equation: JaxprEqn) -> Hashable:
     types: list[Any] = [v.aval for v in equation.invars]
     real = [k for k, t in enumerate(types) if is_real(t) and k >= equation.params.get("num_consts", 0)]
 
-    def backward(*arrays: Any) -> Tree:
+    def derivative(*given: Any) -> Tree:
+        arrays, tangents = given[: len(types)], given[len(types) :]
+
         def forward(*chosen: Any) -> list[Any]:
             results = _bind(equation, *(dict(zip(real, chosen)).get(k, a) for k, a in enumerate(arrays)))
             return list(filter(is_real, results))
 
-        results, pull = jax.vjp(forward, *(arrays[k] for k in real))
+        point = tuple(arrays[k] for k in real)
+        if equation.primitive.name.startswith("custom_jvp"):  # Which is several times quicker to trace.
+            return jax.jvp(forward, point, tangents)
+        results, pull = jax.vjp(forward, *point)
         return pull(results)
 
     try:
-        traced = jax.make_jaxpr(backward)(*types)
+        traced = jax.make_jaxpr(derivative)(*types, *(types[k] for k in real))
     except Exception:  # Then training cannot differentiate it either.
         return None
     return re.sub(r"0x[0-9a-f]+", "", str(traced)), identity(list(traced.consts))

@@ -11,7 +11,7 @@ from ncjax.storage import stored
 SHARED, BY_ROW, OWN = range(3)
 """A number is the same for all members, for those in one row of a call, or for none."""
 
-_WORTH_A_CALL = 2**26
+_WORTH_A_CALL, _LONGEST_EPOCH = 2**26, 2**28
 """In weights × patterns × members × epochs, of which a core does some 10¹⁰ a second."""
 _LANES, _MOST, _HISTORY_BYTES = 16, 1024, 2**23
 
@@ -42,20 +42,28 @@ def families(numbers: Sequence[Any], seeds: np.ndarray) -> np.ndarray:
 
 
 def plan(
-    numbers: Sequence[Any], family: np.ndarray, work: float, most: int, reading: int, cores: int, stops: bool
+    numbers: Sequence[Any],
+    family: np.ndarray,
+    work: float,
+    sizes: tuple[int, int],
+    reading: int,
+    cores: int,
+    stops: bool,
 ) -> Plan:
-    """The plan for at most `most` members to a call, on so many CPU `cores` or, with none, an accelerator.
+    """The plan for so many CPU `cores` or, with none, an accelerator.
 
+    The `sizes` of a call are one that is ample, in which the host's part counts for little, and the largest.
     `work` is one member's in an epoch, and `reading` its bytes at a check. If a member `stops` on its
     own, rows are one vector wide, so that a seed's last few members leave little of a call empty.
     """
     counts, worthwhile = np.bincount(family), np.clip(_WORTH_A_CALL / 16 / work, _LANES * cores, _MOST)
+    worthwhile, most = max(worthwhile, min(sizes[0], _LONGEST_EPOCH / work, 16 * _MOST)), sizes[1]
     wanted = int(max(1, min(most, worthwhile) if cores else most))
     width = _even_share(int(np.median(counts)), min(wanted, _LANES) if stops else wanted)
     if width < 4 or width * np.sum(-(-counts // width)) > 1.5 * len(family):
         width = 1
     rows = _even_share(int(np.sum(-(-counts // width))), max(1, wanted // width))
-    capacity = np.clip(2 * _WORTH_A_CALL / (work * rows * width), 64, 2**14)
+    capacity = np.clip(8 * _WORTH_A_CALL / (work * rows * width), 128, 2**14)
     capacity = min(capacity, max(2, _HISTORY_BYTES // (rows * width * reading)))
     return Plan(rows, width, int(capacity), tuple(kind_of(a, family) for a in numbers))
 

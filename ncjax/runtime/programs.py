@@ -61,6 +61,7 @@ class _Context:
     """Stands for JAX's settings: `_context` is traced again, and makes another, exactly when they change."""
 
 
+@jax.jit
 def _context() -> _Context:
     return _Context()
 
@@ -73,7 +74,7 @@ def program(
     `frozen` reaches JAX in a closure, so that nothing keeps it, or a user's function in it, alive.
     """
     types = tuple((a.shape, a.dtype) for a in jax.tree.leaves(args))
-    settings = jax.eval_shape(_context), jax.config.jax_debug_nans  # type: ignore[attr-defined]
+    settings = _context.eval_shape(), jax.config.jax_debug_nans  # type: ignore[attr-defined]
     identity = (function, frozen.identity, static, types, device, settings)
     with _lock:
         found = _programs.pop(identity, None)
