@@ -115,6 +115,11 @@ class _Form(NamedTuple):
     proposal: str
 
 
+def is_annealer(rule: Rule) -> bool:
+    """Whether it is `anneal`'s own result, which no other rule has wrapped."""
+    return getattr(rule.update, "func", None) is _update
+
+
 def _init(settings: _Settings, form: _Form, params: Any) -> AnnealState:
     return AnnealState.start(settings.key, settings.temperature, params)
 
@@ -140,7 +145,14 @@ def _update(
     )
 
     weights, unravel = ravel_pytree(params)
-    moves = _draw(noise, form, len(weights), temperature, step, partial(_bounds, settings.bound, objective))
+    moves = _draw(
+        objective.noise or noise,
+        form,
+        len(weights),
+        temperature,
+        step,
+        partial(_bounds, settings.bound, objective),
+    )
     energy = jnp.asarray(objective(params) if value is None else value, dtype)
     moved, accepted = _walk(objective, objective.evaluator(params), energy, moves)
     return unravel(moved - weights), state.after(temperature, accepted, len(moves.index))

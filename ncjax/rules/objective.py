@@ -38,11 +38,13 @@ class Objective:
     """The batch's share of the training set."""
     scale: Any
     """What the reduction multiplies the summed error by, or `None`."""
+    noise: Any
+    """This update's random numbers, if they are to be had more cheaply than from the rule's state."""
     saturating: Any = ()
     """The ranges of indices of the weights into saturating units."""
 
     def __init__(self, function: Callable[[Tree], jax.Array]) -> None:
-        self._function, self.share, self.scale = function, 1.0, None
+        self._function, self.share, self.scale, self.noise = function, 1.0, None, None
 
     def __call__(self, params: Tree) -> jax.Array:
         return self.scaled(self.unscaled(params))

@@ -51,7 +51,6 @@ def working_memory(device: Any) -> int:
     return statistics["bytes_limit"] // 2 if statistics and device.platform != "cpu" else _CPU_WORKING_MEMORY
 
 
-@functools.cache
 def host_memory() -> int:
     """The bytes of memory, or a container's share under either version of cgroups, which psutil ignores."""
     limits = [psutil.virtual_memory().total]

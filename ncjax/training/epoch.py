@@ -19,16 +19,18 @@ _SPAN, _STREAM_SPAN = 2**12, 2**6
 """The most patterns whose order is drawn at once, or that are themselves, so that memory is bounded."""
 
 
-def epoch(job: Job, progress: Progress, noise: Noise) -> Progress:
+def epoch(job: Job, progress: Progress, now: jax.Array, noise: Noise) -> Progress:
     if job.learns_by_epoch:
-        return update(job, progress, batches.whole(job, job.train, noise))
+        return update(job, progress, now, batches.whole(job, job.train, noise))
     span = max(_SPAN if isinstance(job.train, Table) else _STREAM_SPAN, job.batch_size)
     most_batches = -(-len(job.train) // job.batch_size)
     spans = -(-most_batches // (span // job.batch_size))
-    return lax.fori_loop(0, spans, partial(_present, job, noise, -(-most_batches // spans)), progress)
+    return lax.fori_loop(0, spans, partial(_present, job, now, noise, -(-most_batches // spans)), progress)
 
 
-def _present(job: Job, noise: Noise, length: int, span: jax.Array, progress: Progress) -> Progress:
+def _present(
+    job: Job, now: jax.Array, noise: Noise, length: int, span: jax.Array, progress: Progress
+) -> Progress:
     """Learn from `length` batches. A short one is filled up with repeats of its last pattern."""
     first, size = jnp.int32(span) * length, job.train.size
     rows = jnp.minimum(
@@ -42,7 +44,7 @@ def _present(job: Job, noise: Noise, length: int, span: jax.Array, progress: Pro
         batch = partial(take, jax.vmap(partial(_batch, job, noise=noise))(rows.reshape(length, -1), numbers))
 
     def learn(i: jax.Array, progress: Progress) -> Progress:
-        return update(job, progress, batch(i))
+        return update(job, progress, now * job.batches + first + i, batch(i))
 
     def learn_if_any(i: jax.Array, progress: Progress) -> Progress:
         return lax.cond(first + i < job.batches, partial(learn, i), lambda same: same, progress)

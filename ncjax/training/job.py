@@ -8,6 +8,7 @@ import jax
 
 from ncjax.data.sources import Source
 from ncjax.learner import Trainee
+from ncjax.noise import Noise
 from ncjax.stop import Check, Criterion
 from ncjax.trees import STATIC, Tree
 
@@ -41,6 +42,8 @@ class Job:
     reduction: str = field(metadata=STATIC)
     dtype: Any = field(metadata=STATIC)
     """That of the errors."""
+    rule_noise: Noise | None = None
+    """Inside the loop, the rule's random numbers, if it draws once for each update."""
 
     @property
     def batches(self) -> Any:

@@ -18,7 +18,7 @@ from ncjax.rules.foreign import probes
 from ncjax.training.checks import Reading, Sets, check
 from ncjax.training.epoch import epoch
 from ncjax.training.job import Job
-from ncjax.training.member import Member, start, with_own_draws
+from ncjax.training.member import Member, rule_noise, start, with_own_draws
 from ncjax.training.schedule import Schedule
 from ncjax.training.update import update
 from ncjax.trees import select
@@ -49,7 +49,9 @@ class Steps:
     """What a loop is made of. Members share the clock: one that has ended, or is ahead of it, stays put."""
 
     def __init__(self, job: Job, member: Member, noise: Noise) -> None:
-        self._job = job = replace(job, learner=job.learner.carrying(member.carried))
+        self._job = job = replace(
+            job, learner=job.learner.carrying(member.carried), rule_noise=rule_noise(job, member)
+        )
         self._noise, self._sets = noise, (sets := Sets.of(job, noise))
         is_fixed = isinstance(job.train, Table) and not job.learner.draws and not probes(member.state)
         self.share_a_pass = shares = job.checks_every_epoch and job.learns_by_epoch and is_fixed
@@ -71,10 +73,11 @@ class Steps:
 
     def learn(self, now: jax.Array, member: Member, found: Measure | None = None) -> Member:
         """One epoch."""
+        progress = member.last_params, member.state
         if found is None:
-            params, state = epoch(self._job, (member.last_params, member.state), self._noise.branch(now))
+            params, state = epoch(self._job, progress, now, self._noise.branch(now))
         else:
-            params, state = update(self._job, (member.last_params, member.state), self._sets.train, found)
+            params, state = update(self._job, progress, now, self._sets.train, found)
         trained = member._replace(last_params=params, state=state, epochs=member.epochs + 1)
         return select(member.is_running & (member.epochs == now), trained, member)
 

@@ -11,6 +11,7 @@ from jax.custom_batching import sequential_vmap
 
 from ncjax.arguments import random_key
 from ncjax.noise import Noise
+from ncjax.rules.annealing import is_annealer
 from ncjax.rules.rule import Supplied
 from ncjax.stop import Trend
 from ncjax.training.job import Job
@@ -54,7 +55,7 @@ class Member(NamedTuple):
 
 def start(job: Job) -> tuple[Member, Noise]:
     """The member before its first check, and the source of its orders of presentation and other draws."""
-    key = job.key if job.seed is None else jax.random.fold_in(job.key, job.seed)
+    key = _key(job)
     params, carried = job.init(key)
     zero, infinity = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, job.dtype)
     state, best = _supplied(job, key, job.rule.init(params)), Best(params, zero, infinity)
@@ -62,6 +63,20 @@ def start(job: Job) -> tuple[Member, Noise]:
     status = jnp.int32(Status.RUNNING.value)
     member = Member(params, carried, state, zero, status, best, infinity, infinity, trends)
     return cast_like(member, member), Noise.of(jax.random.fold_in(key, np.uint32(_NOISE)))  # No weak types.
+
+
+def rule_noise(job: Job, member: Member) -> Noise | None:
+    """An annealer's noise, from the job and not the state, so that chains with one seed are seen to share it.
+
+    They then draw their moves once between them, and change the same weight side by side in a vector.
+    """
+    if not is_annealer(job.rule):
+        return None
+    return Noise.of(_supplied(job, _key(job), job.rule.init(member.last_params)).supplied.key)
+
+
+def _key(job: Job) -> jax.Array:
+    return job.key if job.seed is None else jax.random.fold_in(job.key, job.seed)
 
 
 def _supplied(job: Job, key: jax.Array, state: Tree) -> Tree:

@@ -29,13 +29,14 @@ class BatchError(Objective):
     batch: Batch
     share: Any
     scale: Any
+    noise: Noise | None
     piece: int = field(metadata=STATIC)
 
     @classmethod
-    def of(cls, job: Job, batch: Batch) -> "BatchError":
+    def of(cls, job: Job, batch: Batch, noise: Noise | None = None) -> "BatchError":
         share = jnp.minimum(job.batch_size / jnp.asarray(job.train.size, job.dtype), 1)
         scale = jnp.asarray(1 / _size(job, batch), job.dtype) if job.reduction == "mean" else None
-        return cls(job.learner, batch, share, scale, job.piece)
+        return cls(job.learner, batch, share, scale, noise, job.piece)
 
     def measure(self, params: Tree, with_gradient: bool = False) -> Measure:
         return in_pieces(lambda b: self.learner.measure(params, b, with_gradient), self.batch, self.piece)
@@ -59,9 +60,17 @@ def _size(job: Job, batch: Batch) -> Any:
     return batch.evenly.total_weight * everything.total_weight / everything.evenly.total_weight
 
 
-def update(job: Job, progress: Progress, batch: Batch, known: Measure | None = None) -> Progress:
-    """Learn from a batch, which a check may have measured already. What the rule ignores is not computed."""
-    (params, state), value_fn = progress, BatchError.of(job, batch)
+def update(
+    job: Job, progress: Progress, count: jax.Array, batch: Batch, known: Measure | None = None
+) -> Progress:
+    """Learn from a batch after `count` others. A check may have measured it already.
+
+    What the rule ignores is not computed.
+    """
+    (params, state), value_fn = (
+        progress,
+        BatchError.of(job, batch, job.rule_noise and job.rule_noise.branch(count)),
+    )
     found = known or value_fn.measure(params, with_gradient=True)
     value, grads = value_fn.scaled((found.error, found.gradient))
 
