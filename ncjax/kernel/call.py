@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -84,8 +84,14 @@ def over(grid: Grid, function: Flat) -> Flat:
     """The function over the grid, by `jax.vmap`."""
     for a in reversed(range(len(grid.sizes))):
         in_axes = [0 if flags[a] else None for flags in grid.mapped]
-        function = jax.vmap(function, in_axes, axis_size=grid.sizes[a])
+        mapped = jax.vmap(function, in_axes, axis_size=grid.sizes[a])
+        function = partial(_alone, function, in_axes) if grid.sizes[a] == 1 else mapped
     return function
+
+
+def _alone(function: Flat, in_axes: Sequence[int | None], *arrays: jax.Array) -> Arrays:
+    """Unmapped, a branch stays a branch, and a product is one that XLA's libraries know."""
+    return [result[None] for result in function(*(a if k is None else a[0] for a, k in zip(arrays, in_axes)))]
 
 
 def leave_to_xla(options: Options, reason: str | Unsupported) -> None:

@@ -68,12 +68,14 @@ def _counted(schedule: Schedule, job: Job, member: Member, noise: Noise) -> tupl
     def block(first: jax.Array, carry: tuple[Member, Reading]) -> tuple[Member, Reading]:
         return lax.fori_loop(0, length, lambda i, carry: step(first + jnp.int32(i), carry), carry)
 
-    total, carry = schedule.epochs + 1, (member, steps.blank_history(member, schedule.checks))
+    total, carry = schedule.epochs, (member, steps.blank_history(member, schedule.checks))
     length = _block_length(total, job.batches, nbytes(member.last_params))
     if length == total:
-        return block(jnp.int32(0), carry)
-    again = jax.checkpoint(block, prevent_cse=False)
-    return lax.fori_loop(0, -(-total // length), lambda i, carry: again(jnp.int32(i) * length, carry), carry)
+        carry = block(jnp.int32(0), carry)
+    else:
+        again = jax.checkpoint(block, prevent_cse=False)
+        carry = lax.fori_loop(0, -(-total // length), lambda i, c: again(jnp.int32(i) * length, c), carry)
+    return steps.check(times[-1], carry[0], carry[1], jnp.int32(schedule.checks - 1))[:2]
 
 
 def _block_length(epochs: int, batches: int, size: int) -> int:

@@ -25,11 +25,13 @@ def epoch(job: Job, progress: Progress, now: jax.Array, noise: Noise) -> Progres
     span = max(_SPAN if isinstance(job.train, Table) else _STREAM_SPAN, job.batch_size)
     most_batches = -(-len(job.train) // job.batch_size)
     spans = -(-most_batches // (span // job.batch_size))
-    return lax.fori_loop(0, spans, partial(_present, job, now, noise, -(-most_batches // spans)), progress)
+    present = partial(_present, job, now, noise, -(-most_batches // spans))
+    # In reverse mode, every loop copies what those inside it keep.
+    return present(0, progress) if spans == 1 else lax.fori_loop(0, spans, present, progress)
 
 
 def _present(
-    job: Job, now: jax.Array, noise: Noise, length: int, span: jax.Array, progress: Progress
+    job: Job, now: jax.Array, noise: Noise, length: int, span: ArrayLike, progress: Progress
 ) -> Progress:
     """Learn from `length` batches. A short one is filled up with repeats of its last pattern."""
     first, size = jnp.int32(span) * length, job.train.size
