@@ -65,4 +65,5 @@ def _own(step: Step, flags: Sequence[bool], members: int, width: int) -> float:
         return out.size * terms / (2 * width) * slowness
     if step.name.startswith("reduce"):
         return x.size * x.dtype.itemsize / _BYTES + 8 * out.size
-    return 2.0 * out.size / max(1, out.shape[-1] // width if out.shape else 1)
+    adjacent = math.prod(step.params.get("slice_sizes", out.shape)[-1:])
+    return 2.0 * out.size / max(1, adjacent // width)
