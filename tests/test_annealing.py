@@ -159,6 +159,25 @@ def test_a_member_anneals_as_it_would_alone(float64):
     assert_close(result[69], nc.train(member_key(5), net, nc.anneal(step=3.0), XOR, epochs=50))
 
 
+def test_chains_that_share_their_moves_draw_what_each_ones_state_would(float64):
+    """Inside `optax.chain`, the rule has only its state to go by. Seed 1 has a key for each chain."""
+    net, data = nc.Network((9, 6, 3)), problem(45, 9, 3)
+    settings = nc.grid(seed=range(2), temperature=np.geomspace(0.01, 1, 32))
+    settings["own"] = settings["seed"] * settings["temperature"]
+
+    def rule(temperature, own):
+        return nc.anneal(jax.random.key(jnp.int32(1000 * own)), temperature=temperature, moves=40)
+
+    def states(make_rule, rows):
+        chosen = {name: column[rows] for name, column in settings.items()}
+        runs = nc.sweep(KEY, net, make_rule, chosen, data, epochs=3, batch_size=16).runs
+        return runs.last_params, runs.state
+
+    wrapped = states(lambda temperature, own: optax.chain(rule(temperature, own)), np.s_[:])
+    assert_close(states(rule, np.s_[:]), wrapped)
+    assert_close(states(rule, np.s_[:32]), jax.tree.map(lambda a: a[:32], wrapped))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("bits", "share"), [(2, 0.97), (3, 0.97), (4, 0.75)])
 def test_untuned_annealing_solves_parity(bits, share):

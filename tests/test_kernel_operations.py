@@ -193,6 +193,20 @@ def test_products(dtype):
     assert_agrees(everything, *arrays, in_axes=(0, 0, None), tolerance=1e-30)
 
 
+def test_operands_that_outgrow_the_cache():
+    """A product goes a panel at a time, and a table that is read column by column is turned first."""
+    rng = np.random.default_rng(0)
+    x, table = rng.normal(size=(2, 7, 270)).astype("f4"), rng.normal(size=(270, 250)).astype("f4")
+
+    def both(x, table):
+        def add(total, k):
+            return total + x[0] * table[:, k], None
+
+        return x @ table, lax.scan(add, 0 * x[0], jnp.arange(300) % 250)[0]
+
+    assert_agrees(both, x, table, in_axes=(0, None), tolerance=1e-4, layouts=[(4, 1), (16, 1)])
+
+
 def test_reductions():
     def everything(x):
         folds = jnp.sum, jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any, jnp.all

@@ -154,3 +154,17 @@ def test_a_learner_has_its_pictures_too(ax):
     ax.clear()
     surface = nc.plot.trajectory(learner, run.records, data, ax=ax).collections[0]
     assert surface.zmin < run.train_error[-1] < run.train_error[0] < surface.zmax < 5 * run.train_error[0]
+
+
+@pytest.mark.parametrize(
+    "net", [NET, nc.Learner(lambda _: np.array([0.5, -1.0]), lambda w, x, d: (w @ x - d) ** 2)]
+)
+def test_a_trajectorys_surface_takes_a_weight_as_so_many_repeats(ax, net):
+    counts = np.array([3, 0, 1, 5])
+    weighted, repeated = nc.dataset(*XOR, weights=counts), tuple(np.repeat(a, counts, 0) for a in XOR)
+    path = nc.train(KEY, net, nc.momentum(0.01), weighted, epochs=9, record=lambda c: c.params).records
+    surfaces = []
+    for data in (weighted, repeated):
+        ax.clear()
+        surfaces.append(nc.plot.trajectory(net, path, data, ax=ax).collections[0])
+    assert_close(*([surface.zmin, surface.zmax] for surface in surfaces), 1e-5)

@@ -12,7 +12,7 @@ from ncjax.data.dataset import Dataset, counted
 from ncjax.learner import Learner, Shapes
 from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network
-from ncjax.runtime import devices, jobs, sets
+from ncjax.runtime import assembly, devices, sets
 from ncjax.runtime.cohort import Cohort
 from ncjax.runtime.driver import drive, require_room
 from ncjax.runtime.sealing import sealed_rule, sealed_watchers
@@ -72,22 +72,22 @@ def train(
     >>> run.model().predict(xor[0]).round().tolist()
     [0.0, 1.0, 1.0, 0.0]
     """
-    key, given, net, rule = random_key(key), net, jobs.require_model(net), jobs.as_rule(rule)
+    key, given, net, rule = random_key(key), net, assembly.require_model(net), assembly.as_rule(rule)
     if resume is not None:
         if not isinstance(resume, Run) or np.ndim(resume.epochs):
             raise TypeError("resume must be one network's Run, from nc.train, nc.load(path) or result[i].")
         if params is not None:
             raise ValueError("resume goes on from the run's own weights: leave out params.")
         resume = replace(resume, net=None, schema=None)
-    options = jobs.Options.of(epochs, check_every, stop, record, shuffle, reduction)
+    options = assembly.Options.of(epochs, check_every, stop, record, shuffle, reduction)
     data, validation = sets.checked(net, data, validation)
     sources, schema = sets.sources(data, validation), getattr(data, "schema", None)
     sets.require_fit(net, data, validation)
-    start = jobs.Start(init_scale, params, resume and resume.last_params)
-    model = jobs.sealed_model(key, net, given, start, sources, sets.has_labels(data))
+    start = assembly.Start(init_scale, params, resume and resume.last_params)
+    model = assembly.sealed_model(key, net, given, start, sources, sets.has_labels(data))
     if isinstance(net, Network) and isinstance(data, Dataset) and params is None and resume is None:
         warn_if_saturated(net, counted(data).x, init_scale)
-    job = jobs.bare_job(key, model, sources, batch_size, options)
+    job = assembly.bare_job(key, model, sources, batch_size, options)
     job = replace(job, rule=sealed_rule(job, model.shapes, rule))
     job = replace(job, **sealed_watchers(job, model.shapes, options.criteria, record, net))
     if not is_tracing():

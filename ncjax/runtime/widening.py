@@ -16,7 +16,7 @@ from ncjax.network import passes
 from ncjax.network.network import Network, Params, draws, limits, unravel
 from ncjax.network.trainee import NetworkTrainee
 from ncjax.rules.rule import Rule, Supplied
-from ncjax.runtime.jobs import uniform_start
+from ncjax.runtime.assembly import uniform_start
 from ncjax.runtime.sealing import SealedRule, is_watched
 from ncjax.runtime.varied import first_of
 from ncjax.training.job import Job

@@ -15,8 +15,8 @@ from ncjax.data.sources import Stream
 from ncjax.data.splits import stratified_order
 from ncjax.learner import Learner
 from ncjax.network.network import Network
+from ncjax.runtime.assembly import is_rule
 from ncjax.runtime.identity import identity
-from ncjax.runtime.jobs import is_rule
 from ncjax.sweeps.settings import Columns, require_few
 from ncjax.trees import is_traced
 

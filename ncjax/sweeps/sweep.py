@@ -15,9 +15,9 @@ from ncjax.network.coding import warn_if_saturated
 from ncjax.network.network import Network
 from ncjax.runtime import devices as machine
 from ncjax.runtime import hosts
+from ncjax.runtime.assembly import Options, require_one_start
 from ncjax.runtime.cohort import Cohort
 from ncjax.runtime.driver import drive, require_room
-from ncjax.runtime.jobs import Options, require_one_start
 from ncjax.runtime.plan import Plan
 from ncjax.runtime.varied import first_of, of_members
 from ncjax.runtime.widening import worthwhile
@@ -25,7 +25,7 @@ from ncjax.stop import Check
 from ncjax.storage import PathLike
 from ncjax.sweeps import members
 from ncjax.sweeps.checkpoint import Checkpoint, claimed
-from ncjax.sweeps.jobs import Jobs, Part
+from ncjax.sweeps.parts import Jobs, Part
 from ncjax.sweeps.result import Sweep, part_numbers
 from ncjax.sweeps.settings import Columns, as_columns
 from ncjax.training.run import Run

@@ -12,7 +12,7 @@ import numpy as np
 
 from ncjax.learner import Learner, Shapes
 from ncjax.network.network import Network
-from ncjax.runtime import jobs, sets
+from ncjax.runtime import assembly, sets
 from ncjax.runtime.sealing import sealed_rule, sealed_watchers
 from ncjax.runtime.varied import Varied, of_members
 from ncjax.sweeps import members
@@ -50,7 +50,7 @@ class Jobs:
     make_rule: Any
     columns: Columns
     seeds: np.ndarray
-    options: jobs.Options
+    options: assembly.Options
     given: Row
     """`batch_size`, `init_scale` and `params`, for members whose settings do not say."""
     folds: Any
@@ -63,7 +63,7 @@ class Jobs:
         self.own = {name: self.columns[name] for name in members.OWN_NAMES if name in left}
         """The settings to which the sweep gives a meaning of its own."""
         self.nets, self.schemas = np.empty((2, len(self.seeds)), object)
-        self.first_net = jobs.require_model(self._net(0))
+        self.first_net = assembly.require_model(self._net(0))
 
     def parts(self) -> Iterator[Part]:
         for data in self._data():
@@ -115,11 +115,11 @@ class Jobs:
     def _model(self, sources: sets.Sources, has_labels: bool, resumed: dict[int, Tree], row: Row) -> Tree:
         """The sealed model with its batch size, and the model as the user knows it, unless that is traced."""
         given = self.recipes["net"](row)
-        net = members.network_for(jobs.require_model(given), {n: row[n] for n in row if n in self.own})
+        net = members.network_for(assembly.require_model(given), {n: row[n] for n in row if n in self.own})
         scale, params = self._setting("init_scale", row), self._setting("params", row)
         params = _unpacked(params) if "params" in self.own and isinstance(self.first_net, Learner) else params
-        start = jobs.Start(resumed=resumed[row[_RESUMED]]) if resumed else jobs.Start(scale, params)
-        sealed = jobs.sealed_model(self.key, net, given, start, sources, has_labels)
+        start = assembly.Start(resumed=resumed[row[_RESUMED]]) if resumed else assembly.Start(scale, params)
+        sealed = assembly.sealed_model(self.key, net, given, start, sources, has_labels)
         tree = sealed, _Fixed(self._setting("batch_size", row))
         if isinstance(net, Network):
             return tree, net
@@ -139,11 +139,11 @@ class Jobs:
             sets.require_fit(nets[0], *example(pair))
 
     def _rule(self, row: Row) -> Any:
-        return self.make_rule if jobs.is_rule(self.make_rule) else jobs.as_rule(self.make_rule(**row))
+        return self.make_rule if assembly.is_rule(self.make_rule) else assembly.as_rule(self.make_rule(**row))
 
     def _with_rules(self, rows: np.ndarray, sources: Tree, model: Tree, batch: _Fixed) -> Iterator[Part]:
         """A rule and the watchers are sealed for one member's job, and then put into that of all."""
-        one = jobs.bare_job(self.key, example(model), example(sources), batch.value, self.options)
+        one = assembly.bare_job(self.key, example(model), example(sources), batch.value, self.options)
         seed, (train, held) = Varied(*np.unique(self.seeds[rows], return_inverse=True)), sources
         job = replace(one, seed=seed, init=model.init, learner=model.learner, train=train, validation=held)
 
