@@ -310,6 +310,20 @@ def test_sorting():
     assert_agrees(everything, x)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i1", "u2", "i4", "bool"])
+def test_sorting_long_rows(dtype):
+    def everything(x, ties):
+        return x.argsort(), jnp.sort(x.T, 0), lax.sort((ties, x[0]), num_keys=2), lax.top_k(ties, 150)
+
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 256, (5, 2, 300 * np.dtype(dtype).itemsize), "u1")
+    x = x > 99 if dtype == "bool" else x.view(dtype)
+    if dtype == "f4":
+        x = np.where(abs(x) > 1e-30, x, np.float32(-0.0))
+        x[0, 0, :11] = EDGES[:11]
+    assert_agrees(everything, x, rng.integers(-3, 3, (5, 300), "i4"), layouts=[(4, 1), (8, 8)])
+
+
 def test_convolutions_and_pooling_with_their_gradients():
     def with_gradient(function, *x):
         y, back = jax.vjp(function, *x)

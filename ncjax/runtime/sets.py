@@ -27,9 +27,17 @@ def checked(net: Network | Learner, data: Any, validation: Any) -> tuple[Set, Se
         if isinstance(given, Stream):
             return replace(given, sample=Lifted.of(partial(_sampled, given), key_shape()))
         wants_dataset = isinstance(net, Network) or isinstance(given, Dataset)
-        return as_dataset(given, name) if wants_dataset else as_table(given, name)
+        return _dataset(given, name) if wants_dataset else as_table(given, name)
 
     return one(data, "data"), None if validation is None else one(validation, "validation")
+
+
+def _dataset(given: Any, name: str) -> Dataset:
+    """Inputs that are fit to train on as they are need not go to float64 and back."""
+    x = given[0] if isinstance(given, tuple) and len(given) == 2 else None
+    if type(x) is np.ndarray and x.dtype == np.float32 and x.ndim == 2 and x.size and np.isfinite(x).all():
+        return replace(as_dataset((x[:, :1], given[1]), name), x=x)
+    return as_dataset(given, name)
 
 
 def _sampled(stream: Stream, key: jax.Array) -> Patterns:

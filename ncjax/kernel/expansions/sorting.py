@@ -1,14 +1,14 @@
-"""Sorting, by a network whose comparisons are the same for every member."""
+"""Sorting: short rows by a network whose comparisons are the same for every member, long ones by digits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncjax.kernel.program import Unsupported
-
-_LONGEST = 2**13
-"""Beyond this length, a sorting network is slow."""
+_LONGEST_NETWORK = 100
+_INSIDE: dict[str, Any] = dict(mode="clip", wrap_negative_indices=False)
 
 
 def _ordered(x: Array) -> Array:
@@ -28,15 +28,45 @@ def _masks(length: int) -> Array:
 
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
-    """An argsort, which is stable since the places are the last key."""
-    if (length := keys[0].shape[axis]) > _LONGEST:
-        raise Unsupported(f"sorting {length} numbers")
+    """A stable argsort."""
+    if keys[0].shape[axis] <= _LONGEST_NETWORK:
+        return _by_network(keys, axis)
+    each = jnp.vectorize(_by_digits, signature=",".join(["(n)"] * len(keys)) + "->(n)")
+    return jnp.moveaxis(each(*(jnp.moveaxis(x, axis, -1) for x in keys)), -1, axis)
+
+
+def _by_digits(*keys: Array) -> Array:
+    """A radix sort: a counting sort by each byte in turn, from the least significant."""
+
+    def by_byte(key: Array, order: Array, shift: Array) -> tuple[Array, None]:
+        digits = (key.at[order].get(**_INSIDE) >> shift).astype(jnp.uint8).astype(jnp.int32)
+        counts = jnp.zeros(256, jnp.int32).at[digits].add(1, **_INSIDE)
+        firsts = lax.scan(lambda total, count: (total + count, total), jnp.int32(0), counts)[1]
+        places = lax.scan(_next_place, firsts, digits)[1]
+        return jnp.empty_like(order).at[places].set(order, **_INSIDE), None
+
+    order = lax.iota(jnp.int32, len(keys[0]))
+    for key in reversed(keys):
+        bits, unsigned = 8 * key.dtype.itemsize, key.astype(f"u{key.dtype.itemsize}")
+        unsigned = unsigned ^ (unsigned.dtype.type(key.dtype.kind == "i") << (bits - 1))
+        order = lax.scan(partial(by_byte, unsigned), order, jnp.arange(0, bits, 8, unsigned.dtype))[0]
+    return order
+
+
+def _next_place(free: Array, digit: Array) -> tuple[Array, Array]:
+    place = lax.dynamic_index_in_dim(free, digit, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(free, place + 1, digit, 0, allow_negative_indices=False), place
+
+
+def _by_network(keys: Sequence[Array], axis: int) -> Array:
+    """It is stable since the places are the last key."""
+    length = keys[0].shape[axis]
     rows = [jnp.moveaxis(x, axis, 0) for x in (*keys, lax.broadcasted_iota(jnp.int32, keys[0].shape, axis))]
 
     def stage(rows: list[Array], mask: Array) -> tuple[list[Array], None]:
         own = lax.iota(jnp.int32, length)
         partner = jnp.where(own ^ mask < length, own ^ mask, own)
-        others = [x.at[partner].get(mode="clip", wrap_negative_indices=False) for x in rows]
+        others = [x.at[partner].get(**_INSIDE) for x in rows]
         precedes = others[-1] < rows[-1]
         for x, other in zip(rows[-2::-1], others[-2::-1]):
             precedes = (other < x) | ((other == x) & precedes)
