@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from ncjax.arguments import number, whole_number
 from ncjax.learner import Batch
-from ncjax.trees import array_module
+from ncjax.trees import STATIC, array_module
 
 __all__ = ["generalization_loss", "patience", "progress", "quotient", "target", "up", "within"]
 
@@ -79,11 +79,11 @@ class Trend(NamedTuple):
 class Criterion:
     """`test(limit, check, trend)`. One with a `strip` keeps a `Trend`, and is tested at each strip's end."""
 
-    test: Callable[..., Any] = field(metadata={"static": True})
+    test: Callable[..., Any] = field(metadata=STATIC)
     limit: Any
     strip: Any = None
-    converges: bool = field(default=False, metadata={"static": True})
-    needs_validation: bool = field(default=False, metadata={"static": True})
+    converges: bool = field(default=False, metadata=STATIC)
+    needs_validation: bool = field(default=False, metadata=STATIC)
 
     def start(self, dtype: Any) -> Trend | None:
         zero, infinity = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)

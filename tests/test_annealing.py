@@ -153,6 +153,15 @@ def test_seeds_and_chained_rules_have_independent_noise(key):
     assert ((runs.acceptance_rate > 0) & (runs.acceptance_rate < 1)).all()
 
 
+def test_a_resumed_chain_draws_on_from_its_own_state(float64):
+    def train(key, epochs, resume=None):
+        return nc.train(key, nc.Network((2, 2, 1)), nc.anneal(duration=9), XOR, epochs=epochs, resume=resume)
+
+    half, whole = train(KEY, 4), train(KEY, 9)
+    for transform in (lambda f: f, jax.jit):
+        assert_close(transform(lambda run: train(member_key(1), 9, run))(half).last_params, whole.last_params)
+
+
 def test_a_member_anneals_as_it_would_alone(float64):
     net = nc.Network((2, 2, 1))
     result = nc.sweep(KEY, net, nc.anneal, nc.grid(step=[1.0, 3.0], seed=range(64)), XOR, epochs=50)

@@ -187,10 +187,12 @@ def test_a_learners_sweep_is_saved_checkpointed_and_resumed(tmp_path):
     assert_identical(nc.load(tmp_path / "first", like=first).model().predict(X), first.model().predict(X))
 
 
-def test_a_custom_derivative_that_has_changed_is_followed():
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_custom_derivative_that_has_changed_is_followed(is_nested):
     def learner(slope):
-        through = jax.custom_jvp(lambda w: w)
-        through.defjvp(lambda w, t: (w[0], slope * t[0]))
+        through, inner = jax.custom_jvp(lambda w: w), jax.custom_vjp(lambda w: w)
+        inner.defvjp(lambda w: (w, None), lambda _, blame: (slope * blame,))
+        through.defjvp(lambda w, t: jax.jvp(inner, w, t) if is_nested else (w[0], slope * t[0]))
         return nc.Learner(lambda _: jnp.zeros(()), lambda w, x: through(w) * x)
 
     runs = [nc.train(KEY, learner(k), nc.delta_rule(1.0), (np.ones(1),), epochs=1) for k in (1.0, 3.0)]

@@ -41,6 +41,7 @@ CASES = {
     "missing.*row 0, column 0": lambda: nc.dataset(np.ma.masked_equal(X, 0), D),
     "several columns named 'a'": lambda: nc.dataset(FRAME.set_axis(["a", "a"], axis=1), D),
     "d has a missing value .NaN. in row 1": lambda: train((X, [0, np.nan, 1, 1])),
+    "x has a missing value .NaN. in row 0, column 1": lambda: train((np.float32([[0, np.nan]]), [1])),
     "labels has a missing value in row 2": lambda: nc.dataset(X, labels=["a", "b", None, "a"]),
     "labels has a missing value in row 1": lambda: nc.dataset(X, labels=["a", np.nan, "b", "a"]),
     "labels has a missing value in row 3": lambda: nc.dataset(X, labels=pd.array([*"aba", None], "string")),

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from jax import random
 from kernel_support import layout
-from support import KEY, ROOT, assert_close, assert_identical, member_key, problem
+from support import KEY, ROOT, XOR, assert_close, assert_identical, member_key, problem
 
 import ncjax as nc
 
@@ -173,6 +173,18 @@ def test_each_members_data_is_recognised(tmp_path, is_stream):
         sweep(3.0, checkpoint=tmp_path / "state")
     with pytest.raises(ValueError, match="now gives"):
         sweep(3.0, resume=first)
+
+
+@pytest.mark.parametrize("net", [nc.Network((2, 1)), nc.Learner(lambda _: np.ones(2), lambda w, x, d: w @ x)])
+def test_a_data_function_may_fill_one_buffer_again(net):
+    def refilled(scale, buffer=np.empty((4, 2), "f4")):  # noqa: B008
+        buffer[:] = float(scale) * XOR[0]
+        return buffer, XOR[1]
+
+    def errors(data):
+        return nc.sweep(KEY, net, nc.momentum(0.1), {"scale": [0, 1, 3]}, data, epochs=0).runs.train_error
+
+    assert_close(errors(refilled), errors(lambda scale: (scale * XOR[0], XOR[1])))
 
 
 def test_a_function_that_lacks_a_setting_is_named():

@@ -239,6 +239,7 @@ def test_xla_does_what_has_no_kernel_and_the_log_says_why(name, log):
 
 
 def test_eager_calls_and_gradients_fall_back_too():
+    assert_as_jax(lambda vmap: vmap(lambda x: (without_kernel(x), 1.0))(X[:1]), nc.vmap)
     assert_as_jax(lambda vmap: vmap(without_kernel)(X), nc.vmap)
     assert_as_jax(lambda vmap: jax.grad(lambda x: vmap(without_kernel)(x).std())(X), nc.vmap)
     keys = random.split(random.key(0, impl="rbg"), 5)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ncjax.data import tables
 from ncjax.storage import stored
-from ncjax.trees import T, is_traced
+from ncjax.trees import STATIC, T, is_traced
 
 
 @stored
@@ -70,9 +70,9 @@ class Schema:
 
     x_scaling: Scaling | None = None
     d_scaling: Scaling | None = None
-    columns: tuple[Any, ...] | None = field(default=None, metadata={"static": True})
-    classes: tuple[Any, ...] | None = field(default=None, metadata={"static": True})
-    flat_targets: bool = field(default=False, metadata={"static": True})
+    columns: tuple[Any, ...] | None = field(default=None, metadata=STATIC)
+    classes: tuple[Any, ...] | None = field(default=None, metadata=STATIC)
+    flat_targets: bool = field(default=False, metadata=STATIC)
     """Whether the targets came with shape `(n,)`, so that predictions should too."""
 
     def require_same(self, other: "Schema", name: str) -> None:

@@ -91,7 +91,8 @@ def over(grid: Grid, function: Flat) -> Flat:
 
 def _alone(function: Flat, in_axes: Sequence[int | None], *arrays: jax.Array) -> Arrays:
     """Unmapped, a branch stays a branch, and a product is one that XLA's libraries know."""
-    return [result[None] for result in function(*(a if k is None else a[0] for a, k in zip(arrays, in_axes)))]
+    results = function(*(a if axis is None else a[0] for a, axis in zip(arrays, in_axes)))
+    return [jax.lax.expand_dims(result, [0]) for result in results]
 
 
 def leave_to_xla(options: Options, reason: str | Unsupported) -> None:

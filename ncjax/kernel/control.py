@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ncjax.kernel.scope import Scope
 
 _WORTH_TURNING = 2**16
-"""A larger table is read where it lies, since each block would make a copy of its own."""
+"""A larger table is read where it lies unless it is scoured, since each block makes a copy of its own."""
 
 
 def overwrite(b: Builder, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:

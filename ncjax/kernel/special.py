@@ -87,7 +87,7 @@ def _with_sign(size: Array, x: Array) -> Array:
 
 
 def _nearest_power(x: Array, less: int = 1) -> tuple[Array, Array]:
-    """The whole number n nearest x, and 2 to the power of n `less` one, which is finite wherever 2ˣ is."""
+    """The whole number n nearest x, and 2 to the power of n − `less`. With 1, it is finite wherever 2ˣ is."""
     info = jnp.finfo(x.dtype)
     # Adding this rounds, and leaves the exponent in the low bits.
     magic = 1.5 * 2**info.nmant + info.maxexp - 1 - less

@@ -19,11 +19,11 @@ _SATURATED = 5.0
 """At a sum of 5, a logistic unit has lost 97% of its slope."""
 
 
-def patterns(net: Network, data: Dataset, dtype: Any, name: str = "data") -> tuple[Any, Any]:
+def patterns(net: Network, data: Dataset, dtype: Any) -> tuple[Any, Any]:
     """Inputs and targets, one pattern to a row, in the precision of the weights."""
-    require_fit(net, data, name)
+    require_fit(net, data, "data")
     d = targets(net, data.codes) if data.d is None else data.d
-    return narrowed(data.x, name, dtype), narrowed(d, name, dtype)
+    return narrowed(data.x, "data", dtype), narrowed(d, "data", dtype)
 
 
 def targets(net: Network, codes: Any) -> Any:

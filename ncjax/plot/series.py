@@ -8,7 +8,7 @@ import numpy as np
 
 from ncjax.arguments import one_of
 from ncjax.plot.style import COLOURS, axes, legend_below
-from ncjax.sweeps.result import Sweep, setting_numbers
+from ncjax.sweeps.result import Sweep
 from ncjax.sweeps.settings import group_numbers, label, row_of
 from ncjax.sweeps.values import ERRORS, histories, in_words, title
 from ncjax.training.run import Run
@@ -73,7 +73,7 @@ def _groups(result: Run | Sweep) -> tuple[list[tuple[str, list[Run]]], str, dict
     def named(settings: Any, row: Any, form: str = "{0} = {1}") -> str:
         return ", ".join(form.format(name, label(row_of(settings, row)[name])) for name in varied)
 
-    firsts = np.unique(setting_numbers(result.numbered_settings), return_index=True)[1]
+    firsts = np.unique(result.ranking.setting, return_index=True)[1]
     best = [
         (named(p.numbered_settings, 0), p) for _, p in itertools.islice(result.by_setting(), len(COLOURS))
     ]

@@ -26,7 +26,7 @@ from ncjax.trees import Tree, is_array, is_finite, is_traced
 
 _MOST = 10**8
 _PIECE, _CACHED_PIECES = 2048, {20_000: 32, 200_000: 64}
-"""The most patterns that pass through a model at once; and in a kernel, for up to so many weights, so few
+"""The patterns in a piece of a long batch; and in a kernel, for up to so many weights, so few
 that their activities stay in the cache."""
 
 

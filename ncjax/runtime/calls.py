@@ -42,7 +42,8 @@ class Calls:
         self._beginner = self._program(_begin, self._home, self._grid)
         member, noise = shapes(self._beginner.results)
         by_row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[:1], a.dtype), noise)
-        arguments = member, by_row, Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
+        self.only_a_check = Stretch.of(Schedule(1, 0), 0, 0, self.plan.capacity)
+        arguments = member, by_row, self.only_a_check
         self.advancers = {device: self._program(_advance, device, *arguments) for device in devices}
         self._compiled_for, history = _of_one(member, 2), self.advancers[self._home].results[1]
         own = wide.narrowed(self._compiled_for) if wide else self._compiled_for

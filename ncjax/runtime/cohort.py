@@ -105,7 +105,7 @@ class Cohort:
         """Go on from a `saved` checkpoint, or else from a `previous` run."""
         if (run := saved or previous) is not None:
             require_resumable(self.job, self.schedule, run)
-            self.ledger.restore(run, self.job, self.ledger.members)
+            self.ledger.restore(run, self.job)
         if previous is not None and saved is None:
             self._require_same_errors(previous)
             self.ledger.members = revived(self.ledger.members)
@@ -127,7 +127,7 @@ class Cohort:
         """Check the chosen members as if they were new, and refuse if they do not give these errors."""
         running = np.full_like(members.status, Status.RUNNING.value)
         members = members._replace(status=running, epochs=0 * members.epochs)
-        stretch, device = Stretch.of(Schedule(1, 0), 0, 0, self.calls.plan.capacity), self.devices[0]
+        stretch, device = self.calls.only_a_check, self.devices[0]
         for places in self.calls.dealt(np.flatnonzero(chosen)):
             numbers, rows = self.calls.numbers(places, device), places[places >= 0]
             _, history = self.calls.advancers[device](

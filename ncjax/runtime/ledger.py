@@ -65,9 +65,9 @@ class Ledger:
                 table[rows] = held(table[rows], last[rows])
         return as_run(self.members, self.history, self.schedule, self.form)
 
-    def restore(self, run: Run, job: Job, fresh: Member) -> None:
+    def restore(self, run: Run, job: Job) -> None:
         """Put the members of a run in the place of these. The criteria are shown its history."""
-        members, old = as_member(run, fresh, self.schedule, self.form)
+        members, old = as_member(run, self.members, self.schedule, self.form)
         self.members = jax.tree.map(np.array, members)
         for table, rows in zip(*map(jax.tree.leaves, (self.history, like_history(old, self.history, 2)))):
             table[:, : rows.shape[1]] = rows[:, : table.shape[1]]

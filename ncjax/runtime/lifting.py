@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from ncjax.runtime.identity import identity
 from ncjax.runtime.varied import first_of
-from ncjax.trees import Tree, is_array, is_real
+from ncjax.trees import STATIC, Tree, is_array, is_real
 
 _SPECIALISED = ("pow", "rem", "dynamic_slice", "dynamic_update_slice", "shift_left", "shift_right_logical")
 """The compiler has much faster code for these if it knows their later operands, so those are not lifted."""
@@ -128,21 +128,16 @@ def _derivative(equation: JaxprEqn) -> Hashable:
     types: list[Any] = [v.aval for v in equation.invars]
     real = [k for k, t in enumerate(types) if is_real(t) and k >= equation.params.get("num_consts", 0)]
 
-    def derivative(*given: Any) -> Tree:
-        arrays, tangents = given[: len(types)], given[len(types) :]
-
+    def backward(*arrays: Any) -> Tree:
         def forward(*chosen: Any) -> list[Any]:
             results = _bind(equation, *(dict(zip(real, chosen)).get(k, a) for k, a in enumerate(arrays)))
             return list(filter(is_real, results))
 
-        point = tuple(arrays[k] for k in real)
-        if equation.primitive.name.startswith("custom_jvp"):  # Which is several times quicker to trace.
-            return jax.jvp(forward, point, tangents)
-        results, pull = jax.vjp(forward, *point)
+        results, pull = jax.vjp(forward, *(arrays[k] for k in real))
         return pull(results)
 
     try:
-        traced = jax.make_jaxpr(derivative)(*types, *(types[k] for k in real))
+        traced = jax.make_jaxpr(backward)(*types)
     except Exception:  # Then training cannot differentiate it either.
         return None
     return re.sub(r"0x[0-9a-f]+", "", str(traced)), identity(list(traced.consts))
@@ -189,7 +184,7 @@ class Lifted:
     """Stands in for a function, on arguments of fixed shapes. It is a pytree whose leaves are the numbers."""
 
     numbers: list[ArrayLike]
-    trace: _Trace = field(metadata={"static": True})
+    trace: _Trace = field(metadata=STATIC)
 
     @classmethod
     def of(cls, function: Callable[..., Tree], *args: Tree) -> "Lifted":

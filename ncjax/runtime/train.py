@@ -88,7 +88,9 @@ def train(
     if isinstance(net, Network) and isinstance(data, Dataset) and params is None and resume is None:
         warn_if_saturated(net, counted(data).x, init_scale)
     job = assembly.bare_job(key, model, sources, batch_size, options)
-    job = replace(job, rule=sealed_rule(job, model.shapes, rule))
+    job = replace(
+        job, rule=sealed_rule(job, model.shapes, rule), shares_moves=is_tracing() and resume is None
+    )
     job = replace(job, **sealed_watchers(job, model.shapes, options.criteria, record, net))
     if not is_tracing():
         return described(_hosted_run(job, model.shapes, options.schedule, resume, progress), net, schema)

@@ -51,7 +51,8 @@ class Recipe:
         if is_traced(own):
             return self._make(own)
         if (name := identity(own)) not in self._made:
-            self._made[name] = self._make(own)
+            made = self._make(own)  # Its arrays are copied, since the next call may fill them anew.
+            self._made[name] = tuple(map(_copied, made)) if isinstance(made, tuple) else made
         return self._made[name]
 
     def _make(self, own: dict[str, Any]) -> Any:
@@ -61,6 +62,10 @@ class Recipe:
             raise TypeError("Mapped rbg keys would all draw from the first one.")
         key = jax.random.fold_in(jax.random.fold_in(self.key, jax.numpy.uint32(own["key"])), self.tag)
         return self.given(**own | {"key": key})
+
+
+def _copied(entry: Any) -> Any:
+    return entry.copy() if isinstance(entry, np.ndarray) else entry
 
 
 def recipes(key: jax.Array, net: Any, data: Any, validation: Any) -> dict[str, Recipe]:

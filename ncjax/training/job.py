@@ -36,12 +36,14 @@ class Job:
     """The epochs over which a rule is to spread its schedule: more than `epochs`, in a rung of halving."""
     batch_size: int = field(metadata=STATIC)
     piece: int = field(metadata=STATIC)
-    """The most patterns that pass through the learner at once."""
+    """A batch of more than twice so many patterns passes through the learner in such pieces."""
     checks_every_epoch: bool = field(metadata=STATIC)
     shuffle: bool = field(metadata=STATIC)
     reduction: str = field(metadata=STATIC)
     dtype: Any = field(metadata=STATIC)
     """That of the errors."""
+    shares_moves: bool = field(default=True, metadata=STATIC)
+    """Whether the `key` is known to be the one from which the rule's state got its own."""
     rule_noise: Noise | None = None
     """Inside the loop, the rule's random numbers, if it draws once for each update."""
 

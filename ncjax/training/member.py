@@ -70,7 +70,7 @@ def rule_noise(job: Job, member: Member) -> Noise | None:
 
     They then draw their moves once between them, and change the same weight side by side in a vector.
     """
-    if not is_annealer(job.rule):
+    if not (job.shares_moves and is_annealer(job.rule)):
         return None
     return Noise.of(_supplied(job, _key(job), job.rule.init(member.last_params)).supplied.key)
 
