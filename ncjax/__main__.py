@@ -1,5 +1,6 @@
 """A demonstration on real data: `python -m ncjax`."""
 
+import argparse
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from ncjax.extras import extra
 
 
 def main() -> None:
+    argparse.ArgumentParser("python -m ncjax", description=__doc__).parse_args()
     started, key = time.perf_counter(), jax.random.key(0)
     pyplot, (x, y) = extra("matplotlib.pyplot"), extra("sklearn.datasets").load_breast_cancer(return_X_y=True)
     train, test = nc.standardize(*nc.split(key, nc.dataset(x, labels=y), (0.8, 0.2)))

@@ -2,7 +2,8 @@
 
 import difflib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -48,3 +49,13 @@ def random_key(key: Any) -> jax.Array:
     if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
         raise TypeError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
     return key
+
+
+@contextmanager
+def noting(note: str) -> Iterator[None]:
+    """An error from the user's own code keeps its type and traceback, and gains this note."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise

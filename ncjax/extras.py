@@ -10,5 +10,5 @@ def extra(module: str, name: str = "plot") -> Any:
     except ModuleNotFoundError as error:
         raise ImportError(
             f"This needs {module.partition('.')[0]}, which comes with ncjax's {name} extra: "
-            f'run pip install ".[{name}]" in the ncjax folder.'
+            f'install ncjax again with it, as in pip install ".[{name}]" in a clone.'
         ) from error

@@ -286,6 +286,11 @@ REFUSALS = {
         KEY, LINE, nc.momentum(0.1), {"hidden": [2]}, (X, D), epochs=1
     ),
     "sample must return a tuple": lambda: train(data=nc.stream(random.uniform, 5)),
+    "not with NumPy": lambda: train(data=nc.stream(lambda key: (np.random.default_rng().random(3), D[0]), 5)),
+    r"one pattern at a time, here of the shapes \[\(3,\), \(2,\)\]": lambda: train(
+        nc.Learner(LINE.init, lambda w, x, d: x.sum(1))
+    ),
+    "init with a random key": lambda: train(nc.Learner(lambda: 0, LINE.error)),
     "with no dict": lambda: train(data=nc.stream(lambda key: ({"x": random.uniform(key)},), 5)),
     "stream gives a Network targets": lambda: train(
         NET, nc.stream(lambda key: (X[0], D[0]), 9), validation=nc.dataset(X, labels=D[:, 0])
@@ -302,3 +307,7 @@ REFUSALS = {
 def test_bad_input_is_refused_with_its_cause(message):
     with pytest.raises((ValueError, TypeError), match=message):
         REFUSALS[message]()
+
+
+def test_a_run_that_diverges_before_training_says_where_to_look():
+    assert "look for a NaN" in str(train(data=(X, np.nan * D)))

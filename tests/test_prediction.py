@@ -165,3 +165,9 @@ def test_a_loss_or_an_activation_of_another_shape_is_refused():
     net = nc.Network((2, 3), output=nc.Activation(lambda s: c * s, lambda s, y: c))
     with pytest.raises(ValueError, match="all units alike"):
         nc.error(net, nc.init(KEY, net), data)
+
+
+def test_a_pair_is_scored_as_its_dataset_is():
+    x = np.linspace(-1, 1, 9)[:, None]
+    model = nc.Model(nc.Network((1, 1), output="linear"), (nc.Layer([[1.0]], [0.0]),), (x, x))
+    assert model.score((x, 2 * x)) == pytest.approx(0.75)

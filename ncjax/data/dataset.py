@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncjax.data import tables
+from ncjax.learner import Batch
 from ncjax.storage import stored
 from ncjax.trees import STATIC, T, is_traced
 
@@ -218,7 +219,11 @@ def as_dataset(data: Data, name: str = "data") -> Dataset:
         if data.weights is not None and not is_traced(data.weights) and not np.asarray(data.weights).any():
             raise ValueError(f"Every pattern of {name} has the weight 0: it needs one that counts.")
         return data
-    if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[0], Dataset):
+    if isinstance(data, Batch):
+        raise TypeError("A Check's sets are measured pattern by pattern, as in check.validation.mean(f).")
+    if isinstance(data, tuple | list) and data and isinstance(data[0], Dataset):
+        raise TypeError(f"{name} must be a Dataset, not several: unpack them, as in nc.standardize(*sets).")
+    if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(f"{name} must be a Dataset or a pair (x, d), not a {type(data).__name__}.")
     try:
         return dataset(*data)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ncjax.data import tables
-from ncjax.data.dataset import Dataset, Schema, as_dataset, counted, is_scaled, label_array
+from ncjax.data.dataset import Data, Dataset, Schema, as_dataset, counted, is_scaled, label_array
 from ncjax.data.sources import as_table
 from ncjax.learner import Form, Learner
 from ncjax.network import coding
@@ -115,15 +115,13 @@ class Model:
             found.append((mean, each.std(1) if with_std else np.zeros_like(mean)))
         return list(map(np.concatenate, zip(*found)))
 
-    def score(self, data: Dataset) -> float:
+    def score(self, data: Data) -> float:
         """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them."""
-        if not isinstance(data, Dataset) or not len(data):
-            raise TypeError("data must be a Dataset with patterns: nc.dataset(x, d), or with labels=.")
+        data = counted(as_dataset(data))
         if data.classes and not self.classes:
             raise ValueError("data has labels, but the model has numeric targets: use nc.dataset(x, d).")
         if self.classes and not data.classes:
             raise ValueError("data has numeric targets, but the model has classes: use labels=.")
-        data = counted(as_dataset(data))
         return self._explained(data) if data.labels is None else self._accuracy(data, data.labels)
 
     def _accuracy(self, data: Dataset, labels: np.ndarray) -> float:

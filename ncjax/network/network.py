@@ -166,9 +166,12 @@ def as_params(net: Network, params: Any) -> Params:
     """`params` as layers of one floating type, after checking that they fit the network."""
     require_network(net)
     if not isinstance(params, tuple | list) or not all(
-        isinstance(layer, tuple | list) and len(layer) == 2 for layer in params
+        isinstance(layer, tuple | list) and len(layer) == 2 and not isinstance(layer[0], Layer)
+        for layer in params
     ):
-        raise TypeError("params must be a tuple of nc.Layer(weights, thresholds), such as run.params.")
+        raise TypeError(
+            "params must be one network's tuple of nc.Layer(weights, thresholds), such as run.params."
+        )
     arrays = [Layer(*(a if isinstance(a, jax.Array | None) else np.asarray(a) for a in ws)) for ws in params]
     found = [tuple(getattr(a, "shape", None) for a in layer) for layer in arrays]
     expected = [(shape, shape[:1] if net.thresholds else None) for shape in net.shapes]

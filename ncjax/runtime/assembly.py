@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from ncjax.arguments import number, one_of, whole_number
+from ncjax.arguments import noting, number, one_of, whole_number
 from ncjax.data.sources import narrowed
 from ncjax.kernel.vmap import options as kernel_options
 from ncjax.learner import Form, Learner, Shapes, Trainee
@@ -84,13 +84,19 @@ def sealed_model(
         _require_small(net, max(len(source) for source in sources if source is not None))
     begin, shapes = _sealed_start(key, net, start)
     if not 0 < (count := shapes.weights) <= _MOST:
-        raise ValueError(f"The params' arrays hold {count:,} floating-point numbers: give 1 to {_MOST:,}.")
+        raise ValueError(
+            f"The params' arrays hold {count:,} floating-point numbers: give 1 to {_MOST:,}. "
+            "Python's own floats are not trained, but jnp.array(0.0) is."
+        )
     if isinstance(net, Network):
         return Sealed(begin, sealing.sealed_network(net, given, shapes.dtype, has_labels), shapes)
     pattern, held_out = pattern_of(sources[0]), pattern_of(sources[1] or sources[0])
     if held_out != pattern:
         raise ValueError(f"validation has patterns of {held_out}, but data of {pattern}: make them alike.")
-    return Sealed(begin, sealing.sealed_learner(net, shapes, pattern), shapes)
+    with noting(
+        f"A Learner's functions get one pattern at a time, here of the shapes {[a.shape for a in pattern]}."
+    ):
+        return Sealed(begin, sealing.sealed_learner(net, shapes, pattern), shapes)
 
 
 def _sealed_start(key: jax.Array, net: Network | Learner, start: Start) -> tuple[Init, Shapes]:
@@ -122,7 +128,8 @@ def _random_start(key: jax.Array, net: Network | Learner, scale: Any) -> tuple[I
         shapes.append(Shapes.of(params))
         return Form.split(params)[1:]
 
-    return Lifted.of(begin, key), shapes[0]
+    with noting("ncjax called the model's init with a random key, for the starting parameters."):
+        return Lifted.of(begin, key), shapes[0]
 
 
 def uniform_start(net: Network, scale: Any, key: jax.Array) -> Tree:

@@ -205,6 +205,12 @@ class Lifted:
     def arity(self) -> int:
         return len(self.trace.code.types)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether no operation reads an argument."""
+        operands = (each for step in self.trace.code.steps for each in step.operands)
+        return not any(kind == "values" and place < self.arity for kind, place in operands)
+
     def reshaped(self, shapes: Mapping[Shape, Shape]) -> "Lifted":
         """The function on arrays of other shapes. It raises `KeyError` unless it treats each number alone."""
         shapes = {(): (), **shapes}

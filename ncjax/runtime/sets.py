@@ -13,6 +13,7 @@ from ncjax.data.sources import Source, Stream, Table, as_table
 from ncjax.learner import Learner, Patterns
 from ncjax.network import coding
 from ncjax.network.network import Network
+from ncjax.runtime.identity import identity
 from ncjax.runtime.lifting import Lifted
 from ncjax.runtime.sealing import key_shape
 
@@ -25,7 +26,7 @@ def checked(net: Network | Learner, data: Any, validation: Any) -> tuple[Set, Se
 
     def one(given: Any, name: str) -> Set:
         if isinstance(given, Stream):
-            return replace(given, sample=Lifted.of(partial(_sampled, given), key_shape()))
+            return _sealed(given)
         wants_dataset = isinstance(net, Network) or isinstance(given, Dataset)
         return _dataset(given, name) if wants_dataset else as_table(given, name)
 
@@ -38,6 +39,16 @@ def _dataset(given: Any, name: str) -> Dataset:
     if type(x) is np.ndarray and x.dtype == np.float32 and x.ndim == 2 and x.size and np.isfinite(x).all():
         return replace(as_dataset((x[:, :1], given[1]), name), x=x)
     return as_dataset(given, name)
+
+
+def _sealed(stream: Stream) -> Stream:
+    sample = Lifted.of(partial(_sampled, stream), key_shape())
+    if sample.is_constant and identity(sample) != identity(Lifted.of(partial(_sampled, stream), key_shape())):
+        raise ValueError(
+            "A stream's sample is traced once, so what it draws without its key would be the same in every "
+            "pattern: draw with jax.random and the key, not with NumPy."
+        )
+    return replace(stream, sample=sample)
 
 
 def _sampled(stream: Stream, key: jax.Array) -> Patterns:

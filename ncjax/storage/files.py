@@ -28,6 +28,10 @@ def save(path: PathLike, tree: Any) -> None:
     >>> nc.load("rates.npz")["note"]
     'wine'
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"The path comes first, as in nc.save(path, result), but this is a {type(path).__name__}."
+        )
     writer = Writer()
     manifest = {"format": "ncjax", "version": VERSION, "tree": writer.encode(tree)}
     writer.arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)

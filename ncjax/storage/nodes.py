@@ -40,7 +40,10 @@ class Absent:
         self.__name__ = name
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
-        raise ValueError(f"The file could not hold {self}: load it with like=, an object that has it.")
+        raise ValueError(
+            f"The file could not hold {self}: load it with like=, a result of the same form, "
+            "such as the same call with epochs=0 gives."
+        )
 
     def __repr__(self) -> str:
         return repr(self.__name__)

@@ -108,10 +108,15 @@ def rule_names(make_rule: Any, columns: Columns, recipes: dict[str, Recipe]) -> 
     if unknown and len(accepted) == len(signature.parameters):
         close = difflib.get_close_matches(str(unknown[0]), [*accepted, *others], 1)
         theirs = f"the rule takes {', '.join(accepted) or 'none'}"
-        theirs = "a finished rule takes none" if is_rule(make_rule) else theirs
+        theirs = (
+            "a finished rule takes none, so pass its maker, such as nc.momentum"
+            if is_rule(make_rule)
+            else theirs
+        )
         raise TypeError(
             f"Unknown setting {unknown[0]!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
-            f"The sweep takes {', '.join(dict.fromkeys(others))}; {theirs}."
+            f"The sweep takes {', '.join(dict.fromkeys(others))}; {theirs}. "
+            "A function in place of net or data takes those that it names."
         )
     takers = {name: (r.signature, r.columns(columns, np.zeros(0))) for name, r in recipes.items()}
     for name, (wanted, given) in (takers | {"make_rule": (signature, names)}).items():

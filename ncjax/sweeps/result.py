@@ -133,7 +133,9 @@ class Sweep:
             members = members if len(members) > 1 else self.ranking.members(by_setting=True)[0]
         chosen = self._rows(members)
         if self.net is None:
-            raise ValueError("A checkpoint keeps no network: use nc.Model(net, result[i].params, train).")
+            raise ValueError(
+                "A checkpoint keeps no network: repeat the call of nc.sweep with it, and use that result."
+            )
         if (self._column("status_code")[chosen] == Status.DIVERGED).any():
             raise ValueError("A diverged member makes no model: choose among result.top(k).")
         nets = [self._network(i) for i in np.ravel(chosen)]

@@ -43,7 +43,8 @@ def as_columns(settings: Any) -> Columns:
     for name, values in settings.items():
         if not _is_sequence(values):
             raise TypeError(
-                f"settings[{name!r}] must be a sequence with a value for each member, not {values!r}."
+                f"settings[{name!r}] must be a sequence with a value for each member, not {values!r}. "
+                "For one value, put it in a list."
             )
     columns = {name: _column(name, values) for name, values in settings.items()}
     if len(set((lengths := {name: len(column) for name, column in columns.items()}).values())) > 1:
@@ -124,6 +125,14 @@ def group_numbers(columns: list[np.ndarray], length: int) -> np.ndarray:
         )
         groups = np.argsort(np.argsort(firsts))[groups]
     return groups
+
+
+def is_reordering(columns: Columns, others: Columns) -> bool:
+    """Whether two tables of one length have the same rows in another order, by the columns that both have."""
+    pairs = [(columns[name], others[name]) for name in columns.keys() & others.keys() - {"params"}]
+    both = [np.concatenate([a, b], dtype=None if a.dtype == b.dtype else object) for a, b in pairs]
+    own, other = np.split(group_numbers(both, 2 * len(next(iter(columns.values())))), 2)
+    return bool((own != other).any() and (np.sort(own) == np.sort(other)).all())
 
 
 def groups_of(numbers: np.ndarray) -> list[np.ndarray]:

@@ -27,7 +27,7 @@ from ncjax.sweeps import members
 from ncjax.sweeps.checkpoint import Checkpoint, claimed
 from ncjax.sweeps.parts import Jobs, Part
 from ncjax.sweeps.result import Sweep, part_numbers
-from ncjax.sweeps.settings import Columns, as_columns
+from ncjax.sweeps.settings import as_columns, is_reordering
 from ncjax.training.run import Run
 from ncjax.training.schedule import Schedule
 from ncjax.trees import Tree, is_tracing
@@ -101,7 +101,7 @@ def sweep(
     options = options._replace(horizon=rung.horizon)
     given = dict(batch_size=batch_size, init_scale=init_scale, params=params)
     jobs = Jobs(key, recipes, make_rule, columns, members.seeds(columns), options, given, folds, resume)
-    _require_one_origin(jobs.own, len(jobs.seeds), params, init_scale, resume)
+    _require_one_origin(jobs, params, init_scale, resume)
     with jax.set_mesh(None):
         parts = sorted(jobs.parts(), key=lambda part: part.members[0])
         is_random = params is None and resume is None and "params" not in jobs.own
@@ -147,7 +147,8 @@ def _trained(
     return runs, [cohort.calls.plan for cohort in cohorts]
 
 
-def _require_one_origin(columns: Columns, length: int, params: Any, init_scale: Any, resume: Any) -> None:
+def _require_one_origin(jobs: Jobs, params: Any, init_scale: Any, resume: Any) -> None:
+    columns, length = jobs.own, len(jobs.seeds)
     if params is not None and (resume is not None or "params" in columns):
         raise ValueError(
             "The members have their own weights, from resume or the settings: leave out params=."
@@ -164,3 +165,8 @@ def _require_one_origin(columns: Columns, length: int, params: Any, init_scale: 
     for name in resume.settings.keys() & {"seed", "fold"}:
         if not np.array_equal(resume.settings[name], columns.get(name, np.zeros(length))):
             raise ValueError(f"The {name} column is not that of the sweep to resume: pass its settings.")
+    if is_reordering(jobs.columns, resume.settings):
+        raise ValueError(
+            "These are the settings of the sweep to resume in another order, but members go by their place: "
+            "pass its settings."
+        )

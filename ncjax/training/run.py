@@ -104,6 +104,10 @@ class Run:
         watched = "training" if self.validation_error is None else "validation"
         kept = "" if self.acceptance_rate is None else f", {self.acceptance_rate:.0%} of moves kept"
         cause = f"\n{why_stalled(self)}" if self.status is Status.STALLED else ""
+        if self.status is Status.DIVERGED and self.epochs == 0:
+            cause = (
+                "\nIts error was not finite before any training: look for a NaN, or an index out of range."
+            )
         return (
             f"Run({self.status} after {self.epochs} epochs, "
             f"best {watched} error {self.best_error:.4g} at epoch {self.best_epoch}{kept}){cause}"
