@@ -41,7 +41,7 @@ def in_pieces(measure: Callable[[Batch], Measure], batch: Batch, most: int) -> M
     """`measure(batch)`, a piece at a time, which bounds the memory that the activities take."""
     if (size := batch.length) <= 2 * most:
         return measure(batch)
-    length = next((n for n in (most, most // 2, *range(most, most // 2, -1)) if size % n == 0), most)
+    length = _piece_length(size, most)
 
     @jax.jit  # So that it is traced only once.
     def one(first: jax.Array) -> Measure:
@@ -60,3 +60,9 @@ def in_pieces(measure: Callable[[Batch], Measure], batch: Batch, most: int) -> M
 
     firsts = jnp.arange(0, size, length, dtype=jnp.int32)
     return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(one, firsts[0])), firsts)[0]
+
+
+def _piece_length(size: int, most: int) -> int:
+    """A round number fills vectors, and an even share leaves the last piece little to overlap."""
+    even = -(-size // -(-size // most))
+    return next((n for n in (most, most // 2) if size % n == 0), most if size > 10 * most else even)
