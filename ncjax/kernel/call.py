@@ -84,8 +84,10 @@ def over(grid: Grid, function: Flat) -> Flat:
     """The function over the grid, by `jax.vmap`."""
     for a in reversed(range(len(grid.sizes))):
         in_axes = [0 if flags[a] else None for flags in grid.mapped]
-        mapped = jax.vmap(function, in_axes, axis_size=grid.sizes[a])
-        function = partial(_alone, function, in_axes) if grid.sizes[a] == 1 else mapped
+        if grid.sizes[a] == 1:
+            function = partial(_alone, function, in_axes)
+        else:
+            function = jax.vmap(function, in_axes, axis_size=grid.sizes[a])
     return function
 
 

@@ -16,7 +16,7 @@ SCOURED, _INDEXED, _SUMMED = 17.0, 16.0, 1.4
 
 def handicaps(program: Program) -> Handicaps:
     found: Handicaps = {}
-    steps = list(_with_turns(program, 1))
+    steps = list(program.steps_with_turns())
     turned = {s.outputs[0]: s for s, _ in steps if s.name == "transpose"}
     for step, turns in steps:
         for operand, axis, handicap in _uses(step):
@@ -27,13 +27,6 @@ def handicaps(program: Program) -> Handicaps:
                 value, axis = turned[value].inputs[0], turned[value].params["permutation"][axis]
             found[value.shape, axis] = max(handicap, found.get((value.shape, axis), 1))
     return found
-
-
-def _with_turns(program: Program, turns: int) -> Iterator[tuple[Step, int]]:
-    for step in program.steps:
-        yield step, turns
-        for inner in step.programs:
-            yield from _with_turns(inner, turns * step.turns)
 
 
 def _uses(step: Step) -> Iterator[tuple[int, int, float]]:

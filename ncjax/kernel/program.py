@@ -75,10 +75,14 @@ class Program:
 
     def all_steps(self) -> Iterator[Step]:
         """Those inside loops and branches too."""
+        return (step for step, _ in self.steps_with_turns())
+
+    def steps_with_turns(self, turns: int = 1) -> Iterator[tuple[Step, int]]:
+        """All steps, each with how often it runs."""
         for step in self.steps:
-            yield step
+            yield step, turns
             for inner in step.programs:
-                yield from inner.all_steps()
+                yield from inner.steps_with_turns(turns * step.turns)
 
     def reads(self) -> set[Value]:
         return {*self.outputs, *(value for step in self.steps for value in step.inputs)}

@@ -23,7 +23,6 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "is_finite": lambda x: abs(x) < np.inf,
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "exp": lambda x: 2 * _half_exp(x),
     "atanh": lambda x: _with_sign(abs(_log1p(2 * abs(x) / (1 - abs(x)))) / 2, x),
     "atan": lambda x: _atan2(x, jnp.ones_like(x)),
     "asin": lambda x: _atan2(x, lax.sqrt((1 - x) * (1 + x))),
@@ -109,10 +108,11 @@ def _exp_parts(x: Array) -> tuple[Array, Array]:
     return s, _small_expm1(x - n * _LN2_HIGH - n * _LN2_LOW)
 
 
-def _half_exp(x: Array) -> Array:
+@formula
+def _exp(x: Array) -> Array:
     info = jnp.finfo(x.dtype)
     s, q = _exp_parts(_between(info.minexp * math.log(2), x, (info.maxexp + 0.25) * math.log(2)))
-    return s + s * q
+    return 2 * (s + s * q)
 
 
 @formula

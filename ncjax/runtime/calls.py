@@ -96,7 +96,7 @@ def _plan(
     most = min(room, -(-len(family) // len(devices)))
     thins_out = bool(job.criteria) or job.epochs < job.horizon
     ample = 0 if thins_out else min(room // 4, len(family) // (2 * max(cores, len(devices))))
-    fresh = plan.plan(numbers, family, weights * patterns, (ample, most), reading, cores, bool(job.criteria))
+    fresh = plan.plan(numbers, family, weights * patterns, ample, most, reading, cores, bool(job.criteria))
     if earlier is None or len(earlier.kinds) != len(numbers) or any(np.less(earlier.kinds, fresh.kinds)):
         return fresh
     leaves_vectors_empty = len(family) < 8 and weights * patterns * int(job.epochs) > 1e9

@@ -1,7 +1,7 @@
 """Members that share a compiled program, and the tasks that take them through training."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from threading import Event
 from typing import Any
@@ -65,24 +65,26 @@ class Cohort:
         """Deal out the members that are running, those at similar epochs together."""
         running = np.flatnonzero(self.ledger.members.is_running)
         running = running[np.argsort(self.ledger.members.epochs[running], kind="stable")]
-        start, self._has_begun = self._taken_up if self._has_begun else self._begun, True
+        are_new, self._has_begun = not self._has_begun, True
         for i, places in enumerate(self.calls.dealt(running)):
             device = self.devices[i % len(self.devices)]
-            yield device, partial(self._train, start, device, places)
+            yield device, partial(self._train, device, places, are_new)
 
     def _begun(self, places: np.ndarray, device: Any) -> tuple[Member, Noise]:
         members, noise = self.calls.begin(places, device)
         self.ledger.enter(places, noise=noise)
         return _with_spares(members, places), jax.tree.map(lambda a: np.asarray(a)[:, 0], noise)
 
-    def _taken_up(self, places: np.ndarray, _: Any, members: Member | None = None) -> tuple[Member, Noise]:
-        members = self.calls.widened(take(members or self.ledger.members, occupants(places)))
+    def _taken_up(self, members: Member, places: np.ndarray) -> tuple[Member, Noise]:
+        members = self.calls.widened(take(members, occupants(places)))
         return _with_spares(members, places), take(self.ledger.noise, occupants(places)[:, 0])
 
-    def _train(self, start: Callable[..., Any], device: Any, places: np.ndarray, cancel: Event) -> None:
+    def _train(self, device: Any, places: np.ndarray, are_new: bool, cancel: Event) -> None:
         """Stretches end when the clock says, which changes no result: the program carries on where it was."""
         program, numbers = self.calls.advancers[device], self.calls.numbers(places, device)
-        members, noise = start(places, device)
+        members, noise = (
+            self._begun(places, device) if are_new else self._taken_up(self.ledger.members, places)
+        )
         running, pace = members.is_running, program.pace
         enough = _QUORUM * running.sum() * (self.size > 1)
         while running.sum() > enough and not cancel.is_set():
@@ -130,9 +132,7 @@ class Cohort:
         stretch, device = self.calls.only_a_check, self.devices[0]
         for places in self.calls.dealt(np.flatnonzero(chosen)):
             numbers, rows = self.calls.numbers(places, device), places[places >= 0]
-            _, history = self.calls.advancers[device](
-                numbers, *self._taken_up(places, device, members), stretch
-            )
+            _, history = self.calls.advancers[device](numbers, *self._taken_up(members, places), stretch)
             for name, was, now in zip(("training", "validation"), take(errors, rows), history):
                 if was is not None:
                     _require_close(name, was, np.asarray(now)[places >= 0, 0], size[rows])

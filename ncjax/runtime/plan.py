@@ -45,19 +45,20 @@ def plan(
     numbers: Sequence[Any],
     family: np.ndarray,
     work: float,
-    sizes: tuple[int, int],
+    ample: int,
+    most: int,
     reading: int,
     cores: int,
     stops: bool,
 ) -> Plan:
     """The plan for so many CPU `cores` or, with none, an accelerator.
 
-    The `sizes` of a call are one that is ample, in which the host's part counts for little, and the largest.
+    With `ample` members to a call the host's part counts for little, and none has more than `most`.
     `work` is one member's in an epoch, and `reading` its bytes at a check. If a member `stops` on its
     own, rows are one vector wide, so that a seed's last few members leave little of a call empty.
     """
     counts, worthwhile = np.bincount(family), np.clip(_WORTH_A_CALL / 16 / work, _LANES * cores, _MOST)
-    worthwhile, most = max(worthwhile, min(sizes[0], _LONGEST_EPOCH / work, 16 * _MOST)), sizes[1]
+    worthwhile = max(worthwhile, min(ample, _LONGEST_EPOCH / work, 16 * _MOST))
     wanted = int(max(1, min(most, worthwhile) if cores else most))
     width = _even_share(int(np.median(counts)), min(wanted, _LANES) if stops else wanted)
     if width < 4 or width * np.sum(-(-counts // width)) > 1.5 * len(family):

@@ -101,7 +101,7 @@ def sweep(
     options = options._replace(horizon=rung.horizon)
     given = dict(batch_size=batch_size, init_scale=init_scale, params=params)
     jobs = Jobs(key, recipes, make_rule, columns, members.seeds(columns), options, given, folds, resume)
-    _require_one_origin(jobs, params, init_scale, resume)
+    _require_one_origin(jobs)
     with jax.set_mesh(None):
         parts = sorted(jobs.parts(), key=lambda part: part.members[0])
         is_random = params is None and resume is None and "params" not in jobs.own
@@ -147,8 +147,9 @@ def _trained(
     return runs, [cohort.calls.plan for cohort in cohorts]
 
 
-def _require_one_origin(jobs: Jobs, params: Any, init_scale: Any, resume: Any) -> None:
-    columns, length = jobs.own, len(jobs.seeds)
+def _require_one_origin(jobs: Jobs) -> None:
+    columns, length, resume = jobs.own, len(jobs.seeds), jobs.resume
+    params, init_scale = jobs.given["params"], jobs.given["init_scale"]
     if params is not None and (resume is not None or "params" in columns):
         raise ValueError(
             "The members have their own weights, from resume or the settings: leave out params=."
