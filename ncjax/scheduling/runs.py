@@ -143,7 +143,7 @@ def has_other_batches(job: Job, run: Run) -> bool:
         return False
     members = np.arange(np.size(run.steps_per_epoch))
     size = job.train.count.of(members) if isinstance(job.train.count, PerMember) else first_of(job.train).size
-    return bool(np.any(-(-size // job.batch_size) != run.steps_per_epoch))
+    return bool(np.any(-(-size // job.batch_size) != np.asarray(run.steps_per_epoch)))
 
 
 def require_resumable(job: Job, schedule: Schedule, run: Run) -> None:
@@ -159,7 +159,14 @@ def require_resumable(job: Job, schedule: Schedule, run: Run) -> None:
         raise ValueError(
             "The run to resume had another batch_size: pass the same, or begin anew with start=."
         )
-    if not is_traced(run.time) and (done := np.max(run.time)) > schedule.length:
+    if not is_traced(run.time):
+        not_past_the_end(schedule, run.time)
+
+
+def not_past_the_end(schedule: Schedule, time: Array) -> Array:
+    """Return the members' times, or raise if one of them is beyond the end of the schedule."""
+    if (done := np.asarray(time).max()) > schedule.length:
         raise ValueError(
             f"{schedule.unit} counts the whole run, and {done} are done already: ask for at least that."
         )
+    return time

@@ -1,5 +1,6 @@
 """A whole run as one traced computation, for `train` inside a user's `jit`, `vmap` or `grad`."""
 
+from copy import replace
 from functools import partial
 
 import jax
@@ -8,14 +9,24 @@ import jax.numpy as jnp
 from ncjax.learner import Form
 from ncjax.noise import Noise
 from ncjax.results.run import Run
-from ncjax.scheduling.runs import as_member, as_run, held, like_history, revived, started_from, where_checks
+from ncjax.scheduling.runs import (
+    as_member,
+    as_run,
+    has_other_batches,
+    held,
+    like_history,
+    not_past_the_end,
+    revived,
+    started_from,
+    where_checks,
+)
 from ncjax.training.checks import Reading
 from ncjax.training.derivatives import differentiable, only_forward
 from ncjax.training.job import Job
 from ncjax.training.loop import Chunk, advance, begun, in_kernel
 from ncjax.training.member import Member
 from ncjax.training.schedule import Schedule
-from ncjax.trees import cast_like, unwrap_keys, wrap_keys
+from ncjax.trees import cast_like, is_traced, unwrap_keys, wrap_keys
 
 
 def traced_run(job: Job, schedule: Schedule, form: Form, previous: Run | None, start: Run | None) -> Run:
@@ -25,7 +36,16 @@ def traced_run(job: Job, schedule: Schedule, form: Form, previous: Run | None, s
         member = wrap_keys(started_from(start, member, form))
     chunk = Chunk.of(schedule, 0, schedule.length, schedule.checks)
     if previous is not None:
+        # NumPy reads a run that the trace closes over, but arithmetic on its JAX arrays would make tracers.
+        previous = jax.tree.map(lambda a: a if is_traced(a) else jax.device_get(a), previous)
         member, old = as_member(previous, member, schedule, form)
+        if is_traced(previous.time) and previous.schedule.length > schedule.length:
+            # The run may have stopped early enough, which only its values can tell, once they are known.
+            check = partial(not_past_the_end, schedule)
+            like = jax.ShapeDtypeStruct(member.time.shape, member.time.dtype)
+            member = member._replace(
+                time=jax.pure_callback(check, like, member.time, vmap_method="expand_dims")
+            )
         done = schedule.before(member.time)
         member = _reminded(job, revived(wrap_keys(member)), old, jnp.asarray(done))
         # It goes on from its own time, in the interval that began with its last check.
@@ -38,7 +58,10 @@ def traced_run(job: Job, schedule: Schedule, form: Form, previous: Run | None, s
         old = jax.tree.map(lambda rows: jnp.take(rows, checks, 0, mode="clip"), like_history(old, history, 1))
         is_new = (checks >= done) & member.is_running
         history = jax.tree.map(lambda new, old: where_checks(is_new, new, old), history, old)
-    return as_run(ended, history, schedule, form)
+    run = as_run(ended, history, schedule, form)
+    if previous is not None and has_other_batches(job, previous):
+        return replace(run, steps=None, best_step=None, steps_per_epoch=None)
+    return run
 
 
 def _to_the_end(

@@ -225,6 +225,24 @@ def test_steps_are_never_miscounted_after_a_change_of_batch_size():
         train(steps=3, resume=train(steps=2, batch_size=5))
 
 
+def test_a_trace_resumes_a_run_that_it_closes_over():
+    train = partial(nc.train, KEY, LINE, nc.delta_rule(0.01), DATA)
+    run = train(epochs=2, batch_size=5)
+    traced, plain = jax.jit(lambda: train(epochs=3, resume=run))(), train(epochs=3, resume=run)
+    assert_close(traced.last_params, plain.last_params)
+    assert traced.steps is None
+
+
+def test_a_trace_refuses_a_run_that_is_past_its_end_but_not_one_that_stopped_before_it():
+    train = partial(nc.train, KEY, LINE, nc.delta_rule(0.01), DATA)
+    resumed = jax.jit(lambda run: train(epochs=5, resume=run))
+    run = resumed(train(epochs=9, stop=lambda check: check.epoch == 3))
+    assert (run.status, run.epochs) == ("FINISHED", 5)
+    assert_close(run.last_params, train(epochs=5).last_params)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="9 are done already"):
+        jax.block_until_ready(resumed(train(epochs=9)))
+
+
 def test_a_checkpoint_tells_a_start_from_a_resumption(tmp_path):
     sweep = partial(nc.sweep, KEY, NET, nc.momentum, RATES, DATA)
     first = sweep(epochs=2)
