@@ -47,6 +47,25 @@ def mismatch(schema: Schema, x: np.ndarray, undone: Scaling | None) -> str | Non
     return None
 
 
+def validation_mismatch(schema: Schema, x: np.ndarray) -> str | None:
+    """Return the cause and the remedy if validation inputs are on another scale than the training set's.
+
+    `x` has shape `(patterns, inputs)`. Training takes it as it is, so it must have had any scaling already.
+    """
+    if (train := schema.x_statistics) is None or x.shape[1:] != train.mean.shape:
+        return None
+    if looks_standardized(x, train):
+        cause = "validation looks standardized, but the training inputs are raw"
+    elif _is_standardized(train) and _looks_raw(x, train):
+        cause = "validation looks raw, but the training inputs are standardized"
+    else:
+        return None
+    return (
+        f"{cause}: {example(x, train, schema.columns)}. Scale the raw sets in one call, and pass its "
+        "results: train, validation = nc.standardize(train, validation)."
+    )
+
+
 def looks_standardized(x: np.ndarray, train: Statistics) -> bool:
     """Return whether rows that should be raw are decisively more like standardized training rows."""
     # Only a value outside the training range speaks against being raw, so no row inside it is ever refused.

@@ -10,21 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncjax.batch_learner import BatchLearner
-from ncjax.data.dataset import Dataset, Schema, as_dataset, dataset
+from ncjax.data.dataset import Dataset, Schema, as_dataset, counted, dataset
 from ncjax.data.scaling import with_statistics
 from ncjax.data.sources import Source, Stream, Table, as_table
+from ncjax.data.wrong_scale import validation_mismatch
 from ncjax.jobs.examples import COUNT, key_shape
 from ncjax.learner import Learner, Patterns
 from ncjax.network import coding
 from ncjax.network.network import Network
 from ncjax.tracing.cache_keys import cache_key
 from ncjax.tracing.functions import TracedFunction
-from ncjax.trees import Tree
+from ncjax.trees import Tree, is_array, is_traced
 
 type Data = Dataset | Stream | Table
 """A set as the user knows it. Only a learner's may be a bare `Table`."""
 type Sources = tuple[Source, Source | None]
 """The training set and any validation set, as the loop takes them."""
+_ROWS_TO_TELL_A_SCALE = 2000
+"""The first so many rows of a validation set are enough to show which scale it is on."""
 
 
 class CheckedData(NamedTuple):
@@ -68,6 +71,8 @@ class CheckedData(NamedTuple):
         train, validation = self
         if isinstance(train, Dataset) and isinstance(validation, Dataset):
             train.schema.require_same(validation.schema, "validation")
+        if isinstance(train, Dataset):
+            _require_same_scale(train.schema, validation)
         return (
             as_table(train, "data") if isinstance(train, Dataset) else train,
             as_table(validation, "validation") if isinstance(validation, Dataset) else validation,
@@ -96,6 +101,20 @@ class CheckedData(NamedTuple):
             elif isinstance(data, Dataset):
                 coding.require_reachable(net, data, name)
                 coding.require_fit(net, data, name)
+
+
+def _require_same_scale(schema: Schema, validation: Data | None) -> None:
+    """Refuse validation inputs whose values show that they are on another scale than the training set's."""
+    if isinstance(validation, Table):
+        x = validation.arrays[0]
+    elif isinstance(validation, Dataset) and not validation.schema.x_scaling:
+        x = counted(validation).x
+    else:  # A stream has no values yet, and a scaled set's own scaling has been compared.
+        return
+    if not is_array(x) or is_traced((x, schema.x_statistics)):
+        return
+    if message := validation_mismatch(schema, np.asarray(x)[:_ROWS_TO_TELL_A_SCALE].astype(np.float64)):
+        raise ValueError(message)
 
 
 def _dataset(given: Any, name: str) -> Dataset:

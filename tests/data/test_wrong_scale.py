@@ -119,3 +119,25 @@ def test_every_way_to_train_keeps_the_statistics_of_the_rows_that_count():
     for run, rows in [(train((x, d)), x), (jax.jit(train)(data), repeated), (folded[1], repeated)]:
         expected = rows.mean(0), rows.std(0), rows.min(0), rows.max(0)
         assert_close(run.model().train.x_statistics, expected, 1e-5)
+
+
+def test_a_validation_set_on_another_scale_is_refused():
+    raw_train, raw_test = parts(TABLES["wine"])
+    train, test = nc.standardize(raw_train, raw_test)
+    net = nc.Network((13, 1), output="linear")
+    learner = nc.Learner(lambda key: jnp.zeros(13), lambda w, x, d: (w @ x - d) ** 2)
+
+    def pair(data):
+        return np.array(data.x), data.d[:, 0]
+
+    for model, data, validation, message in [
+        (net, pair(train), pair(raw_test), "validation looks raw"),
+        (net, raw_train, pair(test), "validation looks standardized"),
+        (learner, train, pair(raw_test), "validation looks raw"),
+    ]:
+        with pytest.raises(ValueError, match=rf"{message}.*row \d+ has.*nc\.standardize"):
+            nc.train(KEY, model, nc.delta_rule(0.1), data, epochs=1, validation=validation)
+        with pytest.raises(ValueError, match=message):
+            nc.sweep(KEY, model, nc.delta_rule, {"eta": [0.1]}, data, epochs=1, validation=validation)
+    run = nc.train(KEY, net, nc.delta_rule(0.1), pair(train), epochs=0, validation=pair(test))
+    assert_close(run.best_error, nc.error(net, run.params, test) / len(test))
