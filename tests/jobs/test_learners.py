@@ -317,3 +317,11 @@ def test_bad_input_is_refused_with_its_cause(message):
 
 def test_a_run_that_diverges_before_training_says_where_to_look():
     assert "look for a NaN" in str(train(data=(X, np.nan * D)))
+
+
+def test_a_complex_parameter_is_not_left_untrained_in_silence():
+    learner = nc.Learner(
+        lambda key: (jnp.ones(3), jnp.ones(3, complex), key), lambda w, x: jnp.abs(w[0] @ x + w[1] @ x)
+    )
+    with pytest.warns(UserWarning, match="complex array, which will not be trained"):
+        jax.eval_shape(lambda: nc.train(KEY, learner, optax.sgd(0.1), (X,), epochs=1).best_error)
