@@ -1,8 +1,10 @@
 """From the data that a user passes to the sources that training draws on."""
 
+import warnings
 from collections.abc import Mapping
 from copy import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +28,8 @@ type Data = Dataset | Stream | Table
 """A set as the user knows it. Only a learner's may be a bare `Table`."""
 type Sources = tuple[Source, Source | None]
 """The training set and any validation set, as the loop takes them."""
+_FEWEST_ROWS_FOR_A_SCALE = 20
+"""A training set of fewer rows says too little about its scale to judge another set by."""
 _ROWS_TO_TELL_A_SCALE = 2000
 """The first so many rows of a validation set are enough to show which scale it is on."""
 
@@ -71,8 +75,8 @@ class CheckedData(NamedTuple):
         train, validation = self
         if isinstance(train, Dataset) and isinstance(validation, Dataset):
             train.schema.require_same(validation.schema, "validation")
-        if isinstance(train, Dataset):
-            _require_same_scale(train.schema, validation)
+        if isinstance(train, Dataset) and len(train) >= _FEWEST_ROWS_FOR_A_SCALE:
+            _warn_of_another_scale(train.schema, validation)
         return (
             as_table(train, "data") if isinstance(train, Dataset) else train,
             as_table(validation, "validation") if isinstance(validation, Dataset) else validation,
@@ -103,8 +107,11 @@ class CheckedData(NamedTuple):
                 coding.require_fit(net, data, name)
 
 
-def _require_same_scale(schema: Schema, validation: Data | None) -> None:
-    """Refuse validation inputs whose values show that they are on another scale than the training set's."""
+def _warn_of_another_scale(schema: Schema, validation: Data | None) -> None:
+    """Warn of validation inputs whose values suggest that they are on another scale than the training set's.
+
+    They are not refused, since a test of extrapolation, or the end of a series with a trend, looks the same.
+    """
     if isinstance(validation, Table):
         x = validation.arrays[0]
     elif isinstance(validation, Dataset) and not validation.schema.x_scaling:
@@ -114,7 +121,7 @@ def _require_same_scale(schema: Schema, validation: Data | None) -> None:
     if not is_array(x) or is_traced((x, schema.x_statistics)):
         return
     if message := validation_mismatch(schema, np.asarray(x)[:_ROWS_TO_TELL_A_SCALE].astype(np.float64)):
-        raise ValueError(message)
+        warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parents[1]),))
 
 
 def _dataset(given: Any, name: str) -> Dataset:

@@ -13,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from support import KEY, assert_close
 
 import ncjax as nc
+from ncjax.jobs.data import CheckedData
 
 TABLES = {
     name: getattr(datasets, f"load_{name}")().data
@@ -121,7 +122,8 @@ def test_every_way_to_train_keeps_the_statistics_of_the_rows_that_count():
         assert_close(run.model().train.x_statistics, expected, 1e-5)
 
 
-def test_a_validation_set_on_another_scale_is_refused():
+@pytest.mark.filterwarnings("error:validation looks")
+def test_a_validation_set_on_another_scale_brings_a_warning():
     raw_train, raw_test = parts(TABLES["wine"])
     train, test = nc.standardize(raw_train, raw_test)
     net = nc.Network((13, 1), output="linear")
@@ -135,9 +137,11 @@ def test_a_validation_set_on_another_scale_is_refused():
         (net, raw_train, pair(test), "validation looks standardized"),
         (learner, train, pair(raw_test), "validation looks raw"),
     ]:
-        with pytest.raises(ValueError, match=rf"{message}.*row \d+ has.*nc\.standardize"):
-            nc.train(KEY, model, nc.delta_rule(0.1), data, epochs=1, validation=validation)
-        with pytest.raises(ValueError, match=message):
-            nc.sweep(KEY, model, nc.delta_rule, {"eta": [0.1]}, data, epochs=1, validation=validation)
+        with pytest.warns(UserWarning, match=rf"{message}.*row \d+ has.*nc\.standardize"):
+            CheckedData.of(model, data, validation).sources()
+    with pytest.warns(UserWarning, match="validation looks raw"):
+        nc.sweep(KEY, net, nc.delta_rule, {"eta": [0.1]}, pair(train), epochs=1, validation=pair(raw_test))
+    x = np.random.default_rng(0).normal(size=(102, 13))
+    CheckedData.of(net, (x[:2], x[:2, 0]), (x[2:], x[2:, 0])).sources()  # Two rows show no scale.
     run = nc.train(KEY, net, nc.delta_rule(0.1), pair(train), epochs=0, validation=pair(test))
     assert_close(run.best_error, nc.error(net, run.params, test) / len(test))
