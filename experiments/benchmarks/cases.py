@@ -81,7 +81,21 @@ class Case:
         job = rule, self.epochs, self.patterns, self.batch, sample if self.is_stream else None
         if not self.learner:
             return recipe.descent(partial(recipe.init, sizes=self.sizes), recipe.error, *job)
+        if isinstance(model, nc.BatchLearner):
+            return recipe.descent_with_state(*_with_state(model, self.batch), *job)
         return recipe.descent(model.init, lambda p, *a: jax.vmap(partial(model.error, p))(*a).sum(), *job)
+
+
+def _with_state(model, batch):
+    """A `BatchLearner`'s functions as the recipe takes them. A check adds up the loss of every batch."""
+    init = model.init if model.has_state else lambda key: (model.init(key), ())
+    loss = model.loss if model.has_state else lambda p, _, *a: (model.loss(p, *a), ())
+
+    def check(params, state, *data):
+        batches = [a.reshape(-1, batch, *a.shape[1:]) for a in data]
+        return batch * jax.vmap(partial(loss, params, state))(*batches)[0].sum()
+
+    return init, loss, check
 
 
 FIXED = [
@@ -127,11 +141,13 @@ def drawn(seed):
     def learner():
         sizes, batch = (between(2, 64), between(2, 32), between(2, 12)), between(1, 128)
         kind = dict(learner=str(rng.choice(list(LEARNERS))), is_stream=bool(rng.random() < 0.4))
+        if kind["learner"] in ("batch_norm", "contrastive", "ridge"):
+            batch = between(8, 128)
         return Case(
             sizes, batch * between(2, 64), str(rng.choice(["momentum", "adam"])), batch, 1, 1, 1, **kind
         )
 
-    for kind in itertools.cycle(["pattern", "batch", "epoch", "anneal", "learner", "learner"]):
+    for kind in itertools.cycle(["pattern", "batch", "epoch", "anneal", "learner", "learner", "learner"]):
         while True:
             case = learner() if kind == "learner" else network(kind)
             least = 1 if kind == "anneal" else 10 if kind == "epoch" else 3
@@ -149,12 +165,16 @@ def drawn(seed):
 
 def _units(case):
     """Roughly, the numbers that one pattern's pass makes."""
+    if case.learner == "contrastive":
+        return sum(case.sizes) + 4 * case.batch
     return sum(case.sizes) * case.sizes[2] if case.learner else sum(case.sizes[1:])
 
 
 def _seconds(case):
     """A rough guess at the recipe's time for one epoch."""
     per_pattern = 5e-11 * case.weights + 2e-9 * _units(case)
+    if case.learner == "ridge":
+        per_pattern += (3e-6 + 1e-8 * case.sizes[1] ** 2) / case.batch
     if case.rule == "anneal":
         return case.members * case.moves * (0.4 * case.patterns * per_pattern + 5e-10 * case.weights + 3e-8)
     return case.members * case.patterns * (per_pattern + 1e-9 * case.weights / case.batch)

@@ -77,4 +77,56 @@ def transformer(tokens, width, length):
     return nc.Learner(init, error), lambda key: ((t := random.randint(key, (length,), 0, tokens)), t.max())
 
 
-LEARNERS = {make.__name__: make for make in (autoencoder, recurrent, flax, equinox, transformer)}
+def batch_norm(inputs, hidden, classes):
+    """A loss with a state: the running statistics of Flax's batch normalisation."""
+    model = nn.Sequential([nn.Dense(hidden), nn.BatchNorm(False), nn.relu, nn.Dense(classes)])
+
+    def init(key):
+        variables = model.init(key, jnp.zeros((2, inputs)))
+        return variables["params"], variables["batch_stats"]
+
+    def loss(params, stats, x, d):
+        logits, new = model.apply({"params": params, "batch_stats": stats}, x, mutable="batch_stats")
+        return cross_entropy(logits, d).mean(), new["batch_stats"]
+
+    return nc.BatchLearner(init, loss, has_state=True), flax(inputs, hidden, classes)[1]
+
+
+def contrastive(inputs, hidden, _):
+    """A loss that compares every pattern of a batch with every other."""
+
+    def loss(p, a, b):
+        u, v = (z / jnp.sqrt(1e-6 + (z * z).sum(1, keepdims=True)) for z in (a @ p[0], b @ p[1]))
+        return -jnp.trace(jax.nn.log_softmax(5 * u @ v.T)) / len(a)
+
+    def sample(key):
+        x, noise = random.normal(key, (2, inputs))
+        return x, x[::-1] + 0.3 * noise
+
+    return nc.BatchLearner(normals((inputs, hidden), (inputs, hidden)), loss), sample
+
+
+def ridge(inputs, hidden, outputs):
+    """A loss with a solve: the error of the best linear read-out of the batch's features."""
+
+    def loss(p, x, d):
+        features = jnp.tanh(x @ p[0] + p[1])
+        read_out = jnp.linalg.solve(features.T @ features + jnp.eye(hidden), features.T @ d)
+        return jnp.mean((features @ read_out - d) ** 2)
+
+    return nc.BatchLearner(normals((inputs, hidden), (hidden,)), loss), equinox(inputs, hidden, outputs)[1]
+
+
+def fourier(inputs, _, outputs):
+    """A learner with an FFT, which the kernel leaves to XLA."""
+
+    def error(p, x, d):
+        return jnp.sum((jnp.tanh(jnp.fft.irfft(p[0] * jnp.fft.rfft(x), inputs)) @ p[1] - d) ** 2)
+
+    return nc.Learner(normals((inputs // 2 + 1,), (inputs, outputs)), error), equinox(inputs, 1, outputs)[1]
+
+
+LEARNERS = {
+    make.__name__: make
+    for make in (autoencoder, recurrent, flax, equinox, transformer, batch_norm, contrastive, ridge, fourier)
+}

@@ -21,8 +21,9 @@ GROUPS = {
         not c.learner and c.rule != "anneal" and c.weights < 2000
     ),
     "Annealing": lambda c: c.rule == "anneal",
-    "Own learners, under 2,000 weights": lambda c: c.learner and c.weights < 2000,
-    "Anything else": lambda c: c.rule != "anneal" and c.weights >= 2000,
+    "Own learners, under 2,000 weights": lambda c: c.learner not in (None, "fourier") and c.weights < 2000,
+    "Anything else": lambda c: c.rule != "anneal" and c.weights >= 2000 and c.learner != "fourier",
+    "Left to XLA": lambda c: c.learner == "fourier",
 }
 
 

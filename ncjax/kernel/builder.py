@@ -8,9 +8,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from ncjax.kernel.arithmetic import convert, select
+from ncjax.kernel.arithmetic import apply, convert, select
 from ncjax.kernel.arrays import Array, Buffer, Memory, dense_strides, is_varying
-from ncjax.kernel.code import BOOL, Code, Index, Machine, Number, Position, constant, ramp
+from ncjax.kernel.code import BOOL, Code, Index, Machine, Number, Position, constant, index_of, ramp
 from ncjax.kernel.orientation import AxisPenalties, axis_penalties
 from ncjax.kernel.program import KernelProgram, Shape, Unsupported
 
@@ -180,6 +180,14 @@ class Builder(Code, ABC):
 
         if math.prod(shape):
             nest(axes, {})
+
+    def overlapping_start(self, i: Index, span: int, length: int) -> Index:
+        """Return where the i-th span of an axis starts. The last is moved back so that it fits."""
+        if length % span == 0:
+            return i * span
+        return index_of(
+            apply(self, "min", self.emit_index(i * span), constant(length - span, self.index_type))
+        )
 
     def assign(self, *pairs: tuple[Buffer, Array]) -> None:
         """Write arrays of one shape to their buffers in one loop, reading all before writing any."""

@@ -18,6 +18,8 @@ _UNROLLED = 128
 """A hot loop is unrolled if that makes no more instructions than this."""
 LONG_CHAIN, _CHAINS = 16, 4
 """So many operations, each waiting for the last, are overlapped with those of so many other numbers."""
+_NAME = re.compile(r"(?<![\w.])(?:%v|%?b)(\d+)[\w.]*")
+"""The name of a value or a label, which holds the number of the line that made it."""
 
 
 class Machine(NamedTuple):
@@ -259,15 +261,41 @@ class Code:
             self.lines += [""] * len(first)  # For the phis, which need the body's results.
             state = body(index_of(i), now) or []
             following = self.emit(f"add nuw nsw {i}, 1", self.index_type, 1, 0)
-            for k, (x, y) in enumerate(zip(first, [following, *state], strict=True), top):
-                self.lines[k] = f"%v{k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
-            again = self.emit(f"icmp ult {following}, {count}", BOOL, 1, 0)
             copies = self.unroll_count(count, self._length - length)
             self._length = length + copies * (self._length - length)
-            jump = f"br {again}, label %{name}, label %{name}.end, {self.loop_hint(copies)}"
-            self.line(jump, 0 if copies == count else 1 / copies)
+            if copies == count:
+                self._unroll(top, count, first, [following, *state])
+                self.line(f"br label %{name}.end")
+            else:
+                for k, (x, y) in enumerate(zip(first, [following, *state], strict=True), top):
+                    self.lines[k] = f"%v{k} = phi {x.type} [{x.text}, %{entry}], [{y.text}, %{self.label}]"
+                again = self.emit(f"icmp ult {following}, {count}", BOOL, 1, 0)
+                jump = f"br {again}, label %{name}, label %{name}.end, {self.loop_hint(copies)}"
+                self.line(jump, 1 / copies)
         self.emit_label(f"{name}.end")
         return list(state)
+
+    def _unroll(self, top: int, count: int, first: list[Number], following: list[Number]) -> None:
+        """Write out the iterations of the loop whose phis would be at line `top`. LLVM takes longer at it.
+
+        The last iteration keeps its lines and its names, which later code uses. The others get a suffix, and
+        all go into the line that jumps to the loop, so that every buffer's lifetime stays as it was.
+        """
+        jump, values, earlier = top - 2, [x.text for x in first], []
+
+        def start(values: list[str], suffix: str) -> list[str]:
+            pairs = enumerate(zip(first, values), top)
+            return [f"%v{k}{suffix} = bitcast {x.type} {value} to {x.type}" for k, (x, value) in pairs]
+
+        def renamed(text: str, suffix: str) -> str:
+            return _NAME.sub(lambda name: name[0] + suffix * (int(name[1]) >= jump), text)
+
+        head, body = "\n".join(self.lines[jump:top]), "\n".join(self.lines[top + len(first) :])
+        for suffix in (f".{top}.{k}" for k in range(count - 1)):
+            earlier += [renamed(head, suffix), *start(values, suffix), renamed(body, suffix)]
+            values = [renamed(y.text, suffix) for y in following]
+        self.lines[jump] = "\n".join([*earlier, self.lines[jump]])
+        self.lines[top : top + len(first)] = start(values, "")
 
     def unroll_count(self, count: int, length: int) -> int:
         """Choose how many copies to make of a loop's body, which has `length` instructions.

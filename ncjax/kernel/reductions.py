@@ -12,7 +12,7 @@ from jax.lax import DotDimensionNumbers
 from ncjax.kernel.arithmetic import apply, convert, select
 from ncjax.kernel.arrays import Array, Buffer
 from ncjax.kernel.builder import Builder
-from ncjax.kernel.code import LONG_CHAIN, Index, Number, Position, constant, index_of, ramp
+from ncjax.kernel.code import LONG_CHAIN, Index, Number, Position, constant, ramp
 from ncjax.kernel.program import Shape, Value, extremes
 from ncjax.kernel.views import along, elementwise, reshape, view
 
@@ -133,9 +133,7 @@ class _Fold:
         span = min(length, tile[a] * unit)
 
         def one(i: Index, _: Totals) -> None:
-            start = i * span
-            if length % span:
-                start = index_of(apply(b, "min", b.emit_index(start), constant(length - span, b.index_type)))
+            start = b.overlapping_start(i, span, length)
             indices = [start + min(k, span - unit) + ramp(unit) for k in range(0, span, unit)]
             self.fill(tile, chosen | {a: indices})
 

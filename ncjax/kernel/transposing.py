@@ -16,14 +16,14 @@ def copy(b: Builder, target: Buffer, source: Array) -> None:
     rows = target if _has_rows(target) else source
     if not (isinstance(rows, Buffer) and _has_rows(rows)) or rows.size < 3 or not b.is_hot(4 * rows.size):
         return b.assign((target, source))
+    source = b.materialize_if_costly(source)  # A tile would repeat its code for every column.
     axis = rows.axes[-1]
     length = min(rows.shape[axis], b.lanes, 16)
-    whole, rest = divmod(rows.shape[axis], length)
     starts = [index_of(convert(b, number, INT64)) for number in b.scalars(b.emit_index(rows.origin))]
 
-    def move(position: Position, first: Index, count: int) -> None:
-        positions = [[*position[:axis], first + k, *position[axis + 1 :]] for k in range(count)]
-        within = sum((i * stride for i, stride in zip(positions[0], rows.strides)), ramp(count))
+    def move(position: Position, first: Index) -> None:
+        positions = [[*position[:axis], first + k, *position[axis + 1 :]] for k in range(length)]
+        within = sum((i * stride for i, stride in zip(positions[0], rows.strides)), ramp(length))
         if rows is target:
             columns = [b.splat(b.at(source, each), b.lanes) for each in positions]
             for start, row in zip(starts, _transposed(b, columns)):
@@ -34,9 +34,12 @@ def copy(b: Builder, target: Buffer, source: Array) -> None:
                 b.masked_store((target, each, column))
 
     def along(position: Position) -> None:
-        b.loop(whole, lambda i, _: move(position, i * length, length))
-        if rest:
-            move(position, whole * length, rest)
+        """Move one row by tiles. The last overlaps the one before, so that all share their code."""
+
+        def tile(i: Index, _: list[Number]) -> None:
+            move(position, b.overlapping_start(i, length, rows.shape[axis]))
+
+        b.loop(-(-rows.shape[axis] // length), tile)
 
     return b.for_each(rows.shape, rows.axes[:-1], False, along)
 

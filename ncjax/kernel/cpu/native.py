@@ -29,7 +29,7 @@ def _target() -> llvm.TargetMachine:
 
 
 def compiled(text: str) -> bytes:
-    """Compile text to an object file. The text is vectorised already, and says which loops to unroll.
+    """Compile text to an object file. The text is vectorised and unrolled already.
 
     These few passes give code as fast as LLVM's usual series does, in a small part of its time.
     """
@@ -38,7 +38,7 @@ def compiled(text: str) -> bytes:
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         with llvm.create_pass_builder(target, tuning) as builder, llvm.ModulePassManager() as passes:
-            for name in ("sroa", "simplify_cfg", "loop_unroll", "sroa", "simplify_cfg"):
+            for name in ("sccp", "sroa", "simplify_cfg"):
                 getattr(passes, f"add_{name}_pass")()
             passes.run(module, builder)
         return target.emit_object(module)

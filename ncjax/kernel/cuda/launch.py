@@ -13,7 +13,7 @@ from ncjax.kernel.cuda.entry import Kernel
 
 _OLDEST_GPU = "sm_75"
 """The driver compiles PTX for this generation or any later one."""
-_PASSES = ("sroa", "simplify_cfg", "loop_unroll", "instruction_combine", "sroa", "simplify_cfg")
+_PASSES = ("sccp", "sroa", "simplify_cfg", "loop_unroll", "instruction_combine", "sroa", "simplify_cfg")
 
 
 def call(
