@@ -28,6 +28,8 @@ class Machine(NamedTuple):
     registers: int
     load_cost: float = 1.0
     """The time that a load takes, in multiplications."""
+    has_slow_masked_stores: bool = False
+    """Before AVX-512, AMD's processors take several times as long for one as for a blend and a store."""
 
 
 @functools.cache

@@ -104,8 +104,15 @@ def _tile(
         tiles = math.prod(-(-units[a] // n) for a, n in zip(chosen, sizes))
         return each * tiles * (1 + math.prod(sizes) / 200)  # Of equal tiles, the smaller compiles sooner.
 
+    def fits(sizes: Sequence[int]) -> bool:
+        """Beside the totals, registers must hold one side's numbers, and two of the other's in turn."""
+        totals = math.prod(sizes)
+        return totals == 1 or (
+            totals <= most and (totals + min(sizes) + 2) * registers <= b.machine.registers
+        )
+
     options = itertools.product(*(range(1, min(units[a], 8) + 1) for a in chosen))
-    return dict(zip(chosen, min((sizes for sizes in options if math.prod(sizes) <= most), key=cycles)))
+    return dict(zip(chosen, min(filter(fits, options), key=cycles)))
 
 
 @dataclass

@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 
 from ncjax.kernel.code import Machine
 
-_VECTORS = {"avx512f": Machine(16, 32), "avx": Machine(8, 16)}
+_VECTORS = {"avx512f": Machine(16, 32), "avx": Machine(8, 16, has_slow_masked_stores=True)}
 
 
 @functools.cache
