@@ -87,7 +87,19 @@ def select(b: Code, condition: Number, chosen: Number, otherwise: Number) -> Num
 def _select(b: Code, which: Number, result: Number, *cases: Number) -> Number:
     for k, case in enumerate(cases, 1):
         is_it = which if which.dtype == BOOL else apply(b, "ge", which, constant(k, which.dtype))
-        result = b.emit(f"select {is_it}, {case}, {result}", case.dtype, case.count)
+        result = _either(b, is_it, case, result)
+    return result
+
+
+def _either(b: Code, condition: Number, chosen: Number, otherwise: Number) -> Number:
+    """Emit a select. Two that fall back on one number become one, as their conditions seldom change."""
+    if chosen == otherwise:
+        return chosen
+    if (inner := b.selects.get(chosen)) and inner[2] == otherwise:
+        # Unlike an `and`, this ignores an inner condition that is undefined where the outer one fails.
+        condition, chosen = select(b, condition, inner[0], constant(False, BOOL)), inner[1]
+    result = b.emit(f"select {condition}, {chosen}, {otherwise}", chosen.dtype, chosen.count)
+    b.selects[result] = condition, chosen, otherwise
     return result
 
 

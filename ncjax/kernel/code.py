@@ -115,6 +115,8 @@ class Code:
         """The first and, once it is closed, the last line of each loop around this point."""
         self.available: dict[Hashable, Number] = {}
         """What this basic block has computed since it last wrote to memory."""
+        self.selects: dict[Number, tuple[Number, Number, Number]] = {}
+        """The operands from which each select's result was made."""
 
     def registers(self, dtype: np.dtype, count: int) -> int:
         return -(-count * max(dtype.itemsize, 4) // (4 * max(self.machine.width, 2)))

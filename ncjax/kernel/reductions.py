@@ -128,7 +128,10 @@ class _Fold:
         """Compute the result by tiles. The last overlaps the one before, so that all share their code."""
         b, a = self.b, next((a for a in tile if a not in chosen), None)
         if a is None:
-            positions = list(itertools.product(*(chosen[a] for a in sorted(chosen))))
+            # The tile's shorter side changes fastest, so that only its numbers have to stay in registers.
+            axes = sorted(sorted(chosen), key=lambda a: -len(chosen[a]))
+            tiled = itertools.product(*(chosen[a] for a in axes))
+            positions = [[i for _, i in sorted(zip(axes, indices))] for indices in tiled]
             b.masked_store(
                 *(
                     (self.result, position, total)

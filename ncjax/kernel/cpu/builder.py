@@ -8,11 +8,13 @@ from ncjax.kernel.arithmetic import apply
 from ncjax.kernel.arrays import Memory, arena_offsets
 from ncjax.kernel.blocks import Grid, Layout, generate
 from ncjax.kernel.builder import GATHER_CYCLES, Builder
-from ncjax.kernel.code import BOOL, Affine, Index, Machine, Number, constant, ramp, type_of
+from ncjax.kernel.code import BOOL, Affine, Index, Machine, Number, constant, index_of, ramp, type_of
 from ncjax.kernel.program import KernelProgram
 
 _SMALL, _STACK_BYTES = 16, 2**16
 """Buffers of so few elements go on the stack, whence LLVM moves them to registers, up to so many bytes."""
+_NEAR = 4
+"""Numbers that lie no further apart are picked out of one long load."""
 
 
 class BlockFunction(NamedTuple):
@@ -68,6 +70,12 @@ class CpuBuilder(Builder):
 
     @override
     def read(self, memory: Memory, dtype: np.dtype, offset: Index) -> Number:
+        if spaced := _evenly_spaced(offset):
+            first, stride, count = spaced
+            if 0 < stride <= _NEAR:
+                span = self.read(memory, dtype, first + ramp(stride * (count - 1) + 1))
+                return self.shuffle(span, span, range(0, span.count, stride))
+            return self.vector([self.read(memory, dtype, first + k * stride) for k in range(count)])
         pointer, count, is_scattered = self._address(memory, dtype, offset)
         vector = type_of(dtype, count)
         if not is_scattered:
@@ -82,6 +90,11 @@ class CpuBuilder(Builder):
 
     @override
     def write(self, memory: Memory, offset: Index, number: Number) -> None:
+        if spaced := _evenly_spaced(offset):
+            first, stride, count = spaced
+            for k, x in enumerate(self.scalars(self.splat(number, count))):
+                self.write(memory, first + k * stride, x)
+            return
         dtype = number.dtype
         pointer, count, is_scattered = self._address(memory, dtype, offset)
         number = self.splat(number, count)
@@ -131,6 +144,19 @@ class CpuBuilder(Builder):
 
     def _all(self, count: int) -> Number:
         return self.splat(constant(True, BOOL), count)
+
+
+def _evenly_spaced(offset: Index) -> tuple[Affine, int, int] | None:
+    """Return the first offset, the stride and the count of numbers that lie evenly but not side by side.
+
+    Their addresses are constants from the first, so they are quicker to reach singly than by a gather.
+    """
+    offset = Affine() + offset
+    match [term for term in offset.terms if term[0].count > 1]:
+        case [(vector, stride)] if stride != 1 and index_of(vector) == ramp(vector.count):
+            scalars = tuple(term for term in offset.terms if term[0].count == 1)
+            return Affine(offset.offset, scalars), stride, vector.count
+    return None
 
 
 def _masked(operation: str, dtype: np.dtype, count: int) -> str:
