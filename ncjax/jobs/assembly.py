@@ -28,7 +28,7 @@ from ncjax.trees import Tree
 
 _PIECE = 2048
 """The patterns in a piece of a long batch."""
-_KERNEL_PIECES = {20_000: 32, 200_000: 64}
+_KERNEL_PIECES = {5_000: 32, 200_000: 96}
 """For up to so many weights, a kernel takes pieces so short that their activities stay in the cache."""
 
 

@@ -44,6 +44,11 @@ class TracedRule:
     batch_positions: range = field(metadata=STATIC)
     """Where the batch and its weights stand among the leaves of `step`'s arguments."""
 
+    @property
+    def reads_patterns(self) -> bool:
+        """Whether the rule goes through the batch itself, or has `value_fn` do so."""
+        return self.step.reads(range(self.batch_positions.start, self.step.arity))
+
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Tree) -> Tree:
         """Return the changes and the new state, as an optax transform does."""
         value_fn = extra["value_fn"] if self.step.arity > self.batch_positions.stop else None

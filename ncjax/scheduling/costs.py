@@ -8,8 +8,11 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from ncjax.data.sources import Table
+from ncjax.jobs.rules import TracedRule
 from ncjax.learner import Shapes
 from ncjax.results.block_shape import BlockShape
+from ncjax.rules.annealing import is_annealer
 from ncjax.scheduling import devices as machine
 from ncjax.tracing.per_member import PerMember, first_of
 from ncjax.training.job import Job
@@ -21,6 +24,8 @@ _CALL_WORK = 2**22
 """The work that takes about as long as the host spends on one call."""
 _LONGEST_EPOCH_WORK = 2**28
 """A block's epoch is kept under this if possible, since progress is saved only between epochs."""
+_SHARE_WORK, _SHARE_PATTERNS = 2**20, 128
+"""The least part of a batch that is worth a core of its own."""
 _VECTOR = 16
 """The members in the widest vector of a CPU."""
 _SMALL_BLOCK, _LARGE_BLOCK = 2**10, 2**14
@@ -65,6 +70,21 @@ def _even_share(items: int, most: int) -> int:
     """Return the size, up to `most`, that cuts `items` evenly. Of several shares, each fills its vectors."""
     size = -(-items // -(-items // most))
     return size if size == items or most < _VECTOR else min(-(-size // _VECTOR) * _VECTOR, most)
+
+
+def shares(job: Job, shapes: Shapes, shape: BlockShape, device: jax.Device) -> int:
+    """Return how many cores share each batch of one member, where the members are too few to fill them.
+
+    XLA then does all but the passes, so the rule must not have passes of its own, nor the data be drawn.
+    """
+    has_own_passes = is_annealer(job.rule) or (isinstance(job.rule, TracedRule) and job.rule.reads_patterns)
+    can_be_shared = isinstance(first_of(job.train), Table) and not (
+        job.trainee.takes_batches or has_own_passes
+    )
+    if device.platform != "cpu" or not can_be_shared:
+        return 1
+    worthwhile = min(shapes.weight_count * job.batch_size // _SHARE_WORK, job.batch_size // _SHARE_PATTERNS)
+    return max(1, min(machine.cores() // shape.size, worthwhile))
 
 
 def _tick_work(job: Job, shapes: Shapes) -> float:

@@ -55,7 +55,8 @@ class Group:
         self.block_shape = costs.block_shape(job, shapes, self._row_keys, devices, earlier_shape)
         self._knows_steps = True  # Not after resuming with another number of batches in an epoch.
         capacity = costs.checks_per_chunk(job, shapes, self.block_shape)
-        self.programs = GroupPrograms(job, self.block_shape, capacity, devices)
+        shares = costs.shares(job, shapes, self.block_shape, devices[0])
+        self.programs = GroupPrograms(replace(job, shares=shares), self.block_shape, capacity, devices)
 
     @property
     def result_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """Making batches from a whole set or from some of its rows, and measuring long ones in pieces."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ncjax.data.sources import Source
+from ncjax.kernel.vmap import kernelized
 from ncjax.learner import Batch, Measure
 from ncjax.noise import Noise, shuffled
 from ncjax.training.job import Job
@@ -57,22 +57,35 @@ def over_full_batches(measure: Callable[[Batch], Measure], whole: Batch, batch_s
     return total._replace(error=total.error / count)
 
 
-def in_pieces(measure: Callable[[Batch], Measure], batch: Batch, most: int) -> Measure:
+def in_shares(measure: Callable[[Batch], Measure], batch: Batch, piece: int, shares: int) -> Measure:
+    """Return `measure(batch)`. If there are several `shares`, they are the members of a kernel."""
+    if shares == 1:
+        return _in_pieces(measure, batch, piece)
+    length = -(-batch.length // shares)
+    one = kernelized(lambda first: _in_pieces(measure, _part(batch, first, length), piece))
+    each = jax.vmap(one)(jnp.arange(0, batch.length, length, dtype=jnp.int32))
+    largest = jax.tree.map(jnp.max, each.largest_miss)
+    return jax.tree.map(lambda a: a.sum(0), each)._replace(largest_miss=largest)
+
+
+def _in_pieces(measure: Callable[[Batch], Measure], batch: Batch, most: int) -> Measure:
     """Return `measure(batch)`, computed a piece at a time, which bounds the memory of the activities."""
     if (size := batch.length) <= 2 * most:
         return measure(batch)
     length = _piece_length(size, most)
+    firsts = jnp.arange(0, size, length, dtype=jnp.int32)
+    return _added_up(lambda first: measure(_part(batch, first, length)), firsts)
 
-    def one(first: jax.Array) -> Measure:
-        start = jnp.minimum(first, size - length)  # The last piece overlaps the one before.
-        cut = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-        piece = jax.tree.map(lambda a: cut(a, start, length), batch)
-        if size % length == 0:
-            return measure(piece)
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= first
-        return measure(piece._replace(weights=piece.weighted(is_new)))
 
-    return _added_up(one, jnp.arange(0, size, length, dtype=jnp.int32))
+def _part(batch: Batch, first: jax.Array, length: int) -> Batch:
+    """Return so many patterns from `first` on. The last part is filled with earlier ones, of weight 0."""
+    start = jnp.minimum(first, batch.length - length)
+    part = jax.tree.map(
+        lambda a: lax.dynamic_slice_in_dim(a, start, length, allow_negative_indices=False), batch
+    )
+    if batch.length % length == 0:
+        return part
+    return part._replace(weights=part.weighted(start + jnp.arange(length, dtype=jnp.int32) >= first))
 
 
 def _added_up(measure: Callable[[jax.Array], Measure], arguments: jax.Array) -> Measure:

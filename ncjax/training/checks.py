@@ -94,7 +94,7 @@ def _measured(
         if isinstance(trainee, BatchTrainee):
             found = batches.over_full_batches(measure, whole, trainee.batch_size)
             return found.error, found
-        found = batches.in_pieces(measure, whole, job.piece)
+        found = batches.in_shares(measure, whole, job.piece, job.shares)
         return found.error / whole.total_weight, found
 
     train_error, found = measured(sets.train, with_gradient)

@@ -31,6 +31,7 @@ class Job:
         horizon: The time over which a rule spreads its schedule. In a rung of halving it exceeds `length`.
         in_steps: Whether the clock counts steps, and not epochs.
         piece: A batch of more than twice so many patterns passes through the trainee in such pieces.
+        shares: The cores that share each batch. If there are several, only the passes are kernels.
         checks_every_tick: Whether there is a check at every time on the clock.
         dtype: The type of the errors.
         shares_moves: Whether an annealer's noise may come from `key`, so that a seed's chains draw it once.
@@ -55,6 +56,7 @@ class Job:
     shuffle: bool = field(metadata=STATIC)
     reduction: str = field(metadata=STATIC)
     dtype: np.dtype = field(metadata=STATIC)
+    shares: int = field(default=1, metadata=STATIC)
     shares_moves: bool = field(default=True, metadata=STATIC)
     rule_noise: Noise | None = None
 

@@ -147,7 +147,8 @@ def begun(job: Job) -> tuple[Member, Noise]:
 
 def in_kernel(loop: Loop, job: Job, member: Member, noise: Noise, chunk: Chunk) -> tuple[Member, Reading]:
     """Run a loop as one member of a kernel, to which each `vmap` around this call adds members."""
-    return with_own_draws(kernelized(loop), member, job, member, noise, chunk)
+    whole = kernelized(loop) if job.shares == 1 else loop  # A kernel keeps a member on one core.
+    return with_own_draws(whole, member, job, member, noise, chunk)
 
 
 @custom_vmap

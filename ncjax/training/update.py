@@ -14,7 +14,7 @@ from ncjax.learner import Batch, Measure, Trainee
 from ncjax.noise import Noise
 from ncjax.rules.annealing import is_annealer
 from ncjax.rules.objective import Evaluator, Objective
-from ncjax.training.batches import in_pieces, whole
+from ncjax.training.batches import in_shares, whole
 from ncjax.training.job import Job
 from ncjax.trees import STATIC, Tree, cast_like
 
@@ -39,6 +39,7 @@ class BatchError(Objective):
     scale: jax.Array | None
     noise: Noise | None
     piece: int = field(metadata=STATIC)
+    shares: int = field(metadata=STATIC)
 
     @classmethod
     def of(cls, job: Job, batch: Batch, step: jax.Array, carried: list[jax.Array]) -> BatchError:
@@ -47,14 +48,14 @@ class BatchError(Objective):
         is_divided = job.reduction == "mean" and not job.trainee.takes_batches
         scale = jnp.asarray(1 / _divisor(job, batch), job.dtype) if is_divided else None
         noise = job.rule_noise and job.rule_noise.branch(step)
-        return cls(job.trainee.at(step, carried), batch, share, scale, noise, job.piece)
+        return cls(job.trainee.at(step, carried), batch, share, scale, noise, job.piece, job.shares)
 
     def measure(self, params: Tree, with_gradient: bool = False) -> Measure:
         """Return the batch's error before any reduction, and its gradient if that is asked for."""
         measure = partial(self.trainee.measure, params, with_gradient=with_gradient)
-        return (
-            measure(self.batch) if self.trainee.takes_batches else in_pieces(measure, self.batch, self.piece)
-        )
+        if self.trainee.takes_batches:
+            return measure(self.batch)
+        return in_shares(measure, self.batch, self.piece, self.shares)
 
     @override
     def unscaled(self, params: Tree) -> jax.Array:

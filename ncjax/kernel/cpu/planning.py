@@ -64,6 +64,8 @@ def _quickest(
     best = quickest(*(tried(width, axes) for axes in _promising(grid, all_axes, width)))
     if not is_open_ended and best.cycles * calls < _CYCLES_TO_WRITE * len(best.block.text):
         return best
+    if narrow := _short_axis(grid, all_axes, width):
+        best = quickest(best, tried(*narrow))
     # Code that waits for its results has time for a second vector, and would wait as long for one member.
     if best.block.stall_share > 0.1 and share > width:
         best = quickest(best, tried(2 * width, best.block.layout.axes))
@@ -81,6 +83,16 @@ def _promising(grid: Grid, all_axes: Shape, width: int) -> list[Shape]:
         if not any(varying[better] <= varying[axes] for better in kept):
             kept.append(axes)
     return kept
+
+
+def _short_axis(grid: Grid, all_axes: Shape, width: int) -> Layout | None:
+    """Propose part-filled vectors along a short innermost axis, whose members share what others do not.
+
+    A few settings of one seed, for instance, can draw their patterns once.
+    """
+    *outer, inner = all_axes
+    size, shares_more = grid.sizes[inner], any(not f[inner] and any(f[a] for a in outer) for f in grid.mapped)
+    return Layout(1 << (size - 1).bit_length(), (inner,)) if shares_more and 2 < size <= width / 2 else None
 
 
 def _cache_misses(arena: int) -> float:
