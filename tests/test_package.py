@@ -84,7 +84,7 @@ def test_the_examples_on_a_page_run_in_order(page, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    "name", ["speed", "own_losses", "scale", "rivals", "first_result", "accelerator", "vmap_speed"]
+    "name", ["speed", "own_losses", "scale", "rivals", "first_result", "accelerator", "vmap_speed", "limit"]
 )
 def test_a_benchmark_prints_a_table(name, tmp_path):
     assert (

@@ -75,7 +75,18 @@ MATRICES = {
     for size in (3, 8, 16, 32)
 }
 MODELS = {model.__name__: partial(seeded, model) for model in small_models.MODELS}
+
+
+def repeated(function):
+    return lambda _, x: lax.scan(lambda y, _: (jnp.tanh(function(y)) + x, None), x, length=200)[0]
+
+
 UNSUITED = {
+    "A loop of FFTs of 64, 512": partial(
+        plain, repeated(lambda y: jnp.fft.irfft(jnp.fft.rfft(y) / 2)), (), (512, 64)
+    ),
+    "A loop in float16, 512": partial(plain, repeated(lambda y: jnp.sin(y.astype("f2"))), (), (512, 64)),
+    "A loop of Bessel functions, 64": partial(plain, repeated(jax.scipy.special.i0e), (), (64, 64)),
     "Products of 64 × 64, 64 members": partial(plain, chain, (64, 64), (64, 64, 64)),
     "Products of 512 × 512, 2 members": partial(plain, chain, (512, 512), (2, 512, 512)),
     "Products of 256 × 256, alone": partial(plain, chain, (256, 256), (1, 256, 256)),

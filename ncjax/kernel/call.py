@@ -21,7 +21,7 @@ from ncjax.kernel.jax_internals import (
 )
 from ncjax.kernel.options import KernelOptions
 from ncjax.kernel.program import KernelProgram
-from ncjax.kernel.reading import read
+from ncjax.kernel.reading import Aval, is_key, read
 from ncjax.kernel.rewrites import REWRITES, enable_x64_if, has_64_bit_types
 
 type Arrays = Sequence[jax.Array]
@@ -117,6 +117,19 @@ def bind(
 def for_operands(grid: Grid, kept: Sequence[bool]) -> Grid:
     """Return the grid of a call that has kept only the flagged operands."""
     return Grid(grid.sizes, tuple(compress(grid.mapped, kept)))
+
+
+def as_bits(arrays: Arrays) -> list[jax.Array]:
+    """Replace keys by their bits, in which form they leave an XLA program."""
+    return [jax.random.key_data(a) if is_key(a) else a for a in arrays]
+
+
+def from_bits(arrays: Arrays, avals: Sequence[Aval]) -> list[jax.Array]:
+    """Undo `as_bits`, given the types that the arrays had."""
+    return [
+        jax.random.wrap_key_data(a, impl="threefry2x32") if is_key(aval) else a
+        for a, aval in zip(arrays, avals)
+    ]
 
 
 def over(grid: Grid, function: Flat) -> Flat:

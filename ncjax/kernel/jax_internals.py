@@ -14,6 +14,7 @@ import jax
 lazy from jax._src import config
 lazy from jax._src.random import core as random_core
 lazy from jax.core import ShapedArray, Trace, eval_context, eval_jaxpr
+lazy from jax.experimental.buffer_callback import buffer_callback
 lazy from jax.extend.core import (
     Jaxpr,
     JaxprEqn,
@@ -28,10 +29,11 @@ lazy from jax.extend.core import (
 lazy from jax.extend.source_info_util import user_context
 lazy from jax.interpreters import ad, batching, mlir, partial_eval
 lazy from jax.interpreters.ad import UndefinedPrimal, Zero
+lazy from jaxlib import xla_client
 
 __all__ = [
     "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Trace", "UndefinedPrimal", "Var", "Zero",
-    "eval_context", "mlir", "set_current_trace", "take_current_trace",
+    "buffer_callback", "eval_context", "mlir", "set_current_trace", "take_current_trace",
 ]  # fmt: skip
 
 type Rule = Callable[..., Any]
@@ -138,6 +140,18 @@ def source_lines(equation: JaxprEqn) -> list[tuple[str, int]]:
 def sampler(name: str) -> Callable[..., jax.Array] | None:
     """Find one of the private functions behind `jax.random`'s operations, if this release has it."""
     return getattr(random_core, name, None)
+
+
+# Devices
+
+
+@functools.cache
+def private_cpu() -> jax.Device | None:
+    """Make a CPU device that runs a program on the thread that calls it, if this release can."""
+    try:
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    except ImportError, AttributeError, TypeError:
+        return None
 
 
 # New primitives

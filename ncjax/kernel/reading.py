@@ -44,7 +44,7 @@ _IGNORED = {
 }  # fmt: skip
 _NCJAX, _JAX = (f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(jax.__file__).parent))
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), _NCJAX)
-_REFUSED = "refused"
+REFUSED = "refused"
 """A step that cannot be compiled, which matters only if its result is needed."""
 
 
@@ -52,7 +52,7 @@ def read(jaxpr: Jaxpr) -> KernelProgram:
     """Return the program to compile, or raise `Unsupported` if there is none."""
     program = _Reader(False).program(without_dead_code(jaxpr)[0])
     for step in program.all_steps():
-        if step.name == _REFUSED:
+        if step.name == REFUSED:
             raise Unsupported(step.params["reason"] + _location(step.params["line"]))
     if kind := _unsupported_type(program.outputs):
         raise Unsupported(f"a result {kind}")
@@ -104,6 +104,7 @@ class _Reader:
     def __init__(self, is_outline: bool) -> None:
         self._is_outline = is_outline
         self._steps: list[Step] = []
+        self._unread: set[Value] = set()
         self._cpu_only: str | None = None
         self._scalars: dict[tuple[np.dtype, bytes], Value] = {}
         self._results: dict[Hashable, Sequence[Value]] = {}
@@ -129,14 +130,16 @@ class _Reader:
         def lookup(v: Var | Literal) -> Value:
             return self._constant(v.aval, v.val) if isinstance(v, Literal) else values[v]
 
+        is_read = {id(v) for atoms in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for v in atoms}
         for equation in jaxpr.eqns:
             operands, outputs = list(map(lookup, equation.invars)), [_value(v.aval) for v in equation.outvars]
+            self._unread.update(out for out, v in zip(outputs, equation.outvars) if id(v) not in is_read)
             step = Step(equation.primitive.name.replace("-", "_"), operands, outputs, equation.params)
             try:
                 results = self._equation(step, equation, line)
             except Unsupported as reason:
                 self._steps.append(
-                    Step(_REFUSED, operands, outputs, {"reason": str(reason), "line": line or equation})
+                    Step(REFUSED, operands, outputs, {"reason": str(reason), "line": line or equation})
                 )
                 results = outputs
             values.update(zip(equation.outvars, results, strict=True))
@@ -189,14 +192,7 @@ class _Reader:
         if not self._cpu_only and _is_cpu_only(step):
             self._cpu_only = f"{name} of {outputs[0].dtype} on a GPU{_location(line)}"
         if name in EXPANSIONS:
-            try:
-                expanded = _traced(function, _types(inputs), params)
-            except TypeError as error:  # JAX accepts rare types that the simpler operations do not.
-                raise Unsupported(f"{name} on arrays of the types {_types(inputs)}") from error
-            results = self._inline(expanded, inputs, line)
-            if _types(results) != _types(outputs):
-                raise Unsupported(f"{name} with results of the types {_types(outputs)}")
-            return results
+            return self._expanded(step, function, line)
         if name in FORMULAS and not arithmetic.is_instruction(name, inputs[0].dtype):
             body = _formula(name, tuple(v.dtype for v in inputs), *params.items())
             return self._step(Step("formula", inputs, outputs, {"body": body}))
@@ -205,6 +201,21 @@ class _Reader:
             if any(s.name not in arithmetic.NAMES or s.outputs[0].shape for s in update.steps):
                 raise Unsupported(f"{name} with an update that is not elementwise")
         return self._step(step)
+
+    def _expanded(self, step: Step, function: Callable[..., object], line: JaxprEqn) -> Sequence[Value]:
+        """Inline an operation's expansion, without the results that nothing reads, such as eigenvectors."""
+        name, inputs, outputs, params = step
+        try:
+            expanded = _traced(function, _types(inputs), params)
+        except TypeError as error:  # JAX accepts rare types that the simpler operations do not.
+            raise Unsupported(f"{name} on arrays of the types {_types(inputs)}") from error
+        if _types(list(map(_value, expanded.out_avals))) != _types(outputs):
+            raise Unsupported(f"{name} with results of the types {_types(outputs)}")
+        is_read = [out not in self._unread for out in outputs]
+        results = iter(
+            self._inline(expanded if all(is_read) else without_dead_code(expanded, is_read)[0], inputs, line)
+        )
+        return [next(results) if flag else out for out, flag in zip(outputs, is_read)]
 
     def _step(self, step: Step) -> Sequence[Value]:
         """Append the step and return its outputs, or return those of an equal step before it."""

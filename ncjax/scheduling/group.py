@@ -97,7 +97,7 @@ class Group:
         where it left off.
         """
         advance, numbers = self.programs.advancers[device], self.programs.numbers(block, device)
-        members, noise = self.state.load(block)
+        members, noise = in_block(self.state.members, block), self.state.row_noise(block)
         is_running, times = block.is_real, members.time
         may_thin_out, speed = bool(self.job.criteria) and self.size > 1, advance.speed
         while is_running.sum() > _REGROUP_BELOW * block.is_real.sum() and not cancelled.is_set():
@@ -113,7 +113,7 @@ class Group:
             speed, advance.speed = speeds.max(), max(speeds.mean(), advance.speed / 2)
             self.state.update(block, chunk, members, readings)
             is_running = np.asarray(members.status) == Status.RUNNING.value
-        self.state.fetch()
+        self.state.fetch(block)
 
     def run(self) -> Run:
         """Return the members as they stand, as one `Run`."""
@@ -132,7 +132,7 @@ class Group:
         for now in np.unique(times[chosen]):
             chunk = Chunk.of_one_check(self.programs.capacity, now)
             for block in self._blocks(np.flatnonzero(chosen & (times == now))):
-                numbers, noise = self.programs.numbers(block, device), self.state.load(block)[1]
+                numbers, noise = self.programs.numbers(block, device), self.state.row_noise(block)
                 _, readings = self.programs.advancers[device](numbers, in_block(members, block), noise, chunk)
                 errors[:, block.real_indices] = [block.real_values(a)[:, 0] for a in readings.errors]
         return Reading(errors[0], errors[1], None)

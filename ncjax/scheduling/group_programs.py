@@ -61,15 +61,15 @@ class GroupPrograms:
     def __init__(self, job: Job, shape: BlockShape, capacity: int, devices: Sequence[jax.Device]) -> None:
         self.capacity, self._first_device = capacity, devices[0]
         job = unwrap_keys(job)
-        static, self._numbers = split_numbers(job)
+        static, numbers = split_numbers(job)
         by_row = {id(leaf.choices) for leaf in row_numbers(job)}
         self._varies = tuple(
             (Varies.BY_ROW if id(a.choices) in by_row else Varies.BY_MEMBER)
             if isinstance(a, PerMember)
             else Varies.NOT
-            for a in self._numbers
+            for a in numbers
         )
-        self._on_device = {device: [_sent_ahead(a, device) for a in self._numbers] for device in devices}
+        self._on_device = {device: [_sent_ahead(a, device) for a in numbers] for device in devices}
 
         example = Block(np.zeros(shape[:2], int), np.ones(shape[:2], bool))
 

@@ -42,9 +42,9 @@ class GroupState:
         for block in blocks:
             _store((self.members, self.noise), block, programs.begin(block))
 
-    def load(self, block: Block) -> tuple[Member, Noise]:
-        """Return a block's members, and each row's noise."""
-        return in_block(self.members, block), take(self.noise, block.indices[:, 0])
+    def row_noise(self, block: Block) -> Noise:
+        """Return the noise of each row of a block."""
+        return take(self.noise, block.indices[:, 0])
 
     def update(self, block: Block, chunk: Chunk, members: Member, readings: Reading) -> None:
         """Take note of a block's members and readings after a chunk."""
@@ -69,12 +69,11 @@ class GroupState:
             with self.lock:  # A save may be filling in the histories of those that have ended.
                 history[indices, checks] = where_checks(is_new, new, history[indices, checks])
 
-    def fetch(self) -> None:
-        """Bring the latest members of every block from the devices."""
+    def fetch(self, only: Block | None = None) -> None:
+        """Bring the latest members of every block from the devices, or those of `only` one."""
         with self.lock:
-            for block, members in self._on_devices.values():
-                _store(self.members, block, members)
-            self._on_devices.clear()
+            for key in [key for key, (block, _) in self._on_devices.items() if only in (None, block)]:
+                _store(self.members, *self._on_devices.pop(key))
 
     def time_left(self) -> int:
         """Return the most epochs or steps that the members have still to train, all added up."""

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 
 from ncjax.kernel import arithmetic
 from ncjax.kernel.program import KernelProgram, Step, Value, varying_in_loop, varying_outputs
+from ncjax.kernel.reading import REFUSED
 
 _LAUNCH = 250
 """The cycles to start one of XLA's own kernels."""
 _BYTES = 16
 """What a core moves in a cycle."""
+_ROUTINE = 10
+"""The cycles for each number that comes from an operation without a rule."""
 _WORTH_SHARING = 2e5
 """The cycles of an operation that XLA shares out over cores to any gain."""
 _FREE = ("broadcast_in_dim", "transpose", "reshape", "squeeze", "slice", "rev", "iota", "windows")
@@ -39,6 +42,8 @@ def xla_cycles(program: KernelProgram, flags: Sequence[bool], members: int, widt
             total += step.iterations * (
                 moved + sum(xla_cycles(p, flags, members, width, cores) for p in step.programs)
             )
+        elif step.name == REFUSED:  # XLA's routines, such as an FFT, take one member after another.
+            total += _LAUNCH + _ROUTINE * count * sum(v.size for v in step.outputs)
         elif step.name in arithmetic.NAMES:
             # XLA hashes keys in a loop of several passes.
             slowness = 12 if step.outputs[0].dtype == "uint64" else 1
