@@ -149,7 +149,8 @@ def sampler(name: str) -> Callable[..., jax.Array] | None:
 def private_cpu() -> jax.Device | None:
     """Make a CPU device that runs a program on the thread that calls it, if this release can."""
     try:
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return client.devices()[0]
     except ImportError, AttributeError, TypeError:
         return None
 

@@ -1,7 +1,6 @@
 """What a call over many members becomes: a kernel, or `jax.vmap` for XLA to compile."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -37,11 +36,11 @@ def _launch(module: mlir.ModuleContext, call: Call, grid: Grid) -> Launch | None
     target = None
     try:
         target = call.options.target or _target_of(module)
-        if math.prod(grid.sizes) and (plan := target.plan(call.program, grid, call.options)):
+        if all(grid.sizes) and (plan := target.plan(call.program, grid, call.options)):
             return functools.partial(target.launch, plan)
     except Unsupported as reason:
         leave_to_xla(call.options, reason)
-    if target is TARGETS["cpu"] and math.prod(grid.sizes) and (count := sharing.shares(call, grid)) > 1:
+    if target is TARGETS["cpu"] and all(grid.sizes) and (count := sharing.shares(call, grid)) > 1:
         log.info("Threads run XLA's program on %d shares of the members.", count)
         return sharing.launch(call, grid, count)
     return None

@@ -112,7 +112,7 @@ def _tile(
         )
 
     options = itertools.product(*(range(1, min(units[a], 8) + 1) for a in chosen))
-    return dict(zip(chosen, min(filter(fits, options), key=cycles)))
+    return dict(zip(chosen, min((sizes for sizes in options if fits(sizes)), key=cycles)))
 
 
 @dataclass

@@ -31,8 +31,8 @@ def test_uneven_shares_learn_as_a_loop_by_hand_does_and_resume_exactly(float64, 
     assert "work for 3 member(s)" in caplog.text
     expected = descend_by_hand(NET, start, DATA, 0.001, 0.9, 3, 801)
     assert_close(run.last_params, expected)
-    assert run.train_error[-1] == pytest.approx(nc.error(NET, expected, DATA) / 1001, rel=1e-9)
-    assert run.validation_error[-1] == pytest.approx(nc.error(NET, expected, validation) / 2, rel=1e-9)
+    assert_close(run.train_error[-1], nc.error(NET, expected, DATA) / 1001)
+    assert_close(run.validation_error[-1], nc.error(NET, expected, validation) / 2)
     assert_identical(trained(3, resume=trained(1, params=start)).last_params, run.last_params)
 
 
@@ -43,4 +43,4 @@ def test_the_largest_miss_is_that_of_all_the_shares(caplog):
     run = nc.train(KEY, NET, nc.momentum(0.001), DATA, epochs=1, record=record, strict=True)
     assert "work for 3 member(s)" in caplog.text
     misses = np.abs(nc.forward(NET, run.last_params, DATA[0]) - DATA[1])
-    assert run.records[-1] == pytest.approx(misses.max(), abs=1e-5)
+    assert run.records[-1] == pytest.approx(float(misses.max()), abs=1e-5)
