@@ -60,7 +60,7 @@ def test_members_with_rbg_keys_stay_together(was_shared):
     """Under `jax.vmap`, all of them draw from the first one's key."""
 
     def drawn(vmap):
-        return vmap(lambda x, seed: filtered(x, 0.3, random.key(seed, impl="rbg"))[0])(*members)
+        return jax.jit(vmap(lambda x, seed: filtered(x, 0.3, random.key(seed, impl="rbg"))[0]))(*members)
 
     members = X.reshape(-1, 64), np.arange(77)
     assert_same(drawn(nc.vmap), drawn(jax.vmap), 1e-5)
@@ -68,7 +68,7 @@ def test_members_with_rbg_keys_stay_together(was_shared):
 
 
 def test_little_work_is_not_shared(was_shared):
-    nc.vmap(lambda x: filtered(x, 0.3, KEY, 2))(X[0])
+    jax.jit(nc.vmap(lambda x: filtered(x, 0.3, KEY, 2)))(X[0])
     assert not was_shared()
 
 

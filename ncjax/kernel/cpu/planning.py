@@ -64,7 +64,7 @@ def _quickest(
     best = quickest(*(tried(width, axes) for axes in _promising(grid, all_axes, width)))
     if not is_open_ended and best.cycles * calls < _CYCLES_TO_WRITE * len(best.block.text):
         return best
-    if narrow := _short_axis(grid, all_axes, width):
+    if narrow := _short_axis(program, grid, all_axes, width):
         best = quickest(best, tried(*narrow))
     # Code that waits for its results has time for a second vector, and would wait as long for one member.
     if best.block.stall_share > 0.1 and share > width:
@@ -85,14 +85,16 @@ def _promising(grid: Grid, all_axes: Shape, width: int) -> list[Shape]:
     return kept
 
 
-def _short_axis(grid: Grid, all_axes: Shape, width: int) -> Layout | None:
-    """Propose part-filled vectors along a short innermost axis, whose members share what others do not.
+def _short_axis(program: KernelProgram, grid: Grid, all_axes: Shape, width: int) -> Layout | None:
+    """Propose part-filled vectors along a short innermost axis, if its members can share random draws.
 
-    A few settings of one seed, for instance, can draw their patterns once.
+    A few settings of one seed then draw a stream's patterns once. Little else is worth the empty lanes.
     """
     *outer, inner = all_axes
-    size, shares_more = grid.sizes[inner], any(not f[inner] and any(f[a] for a in outer) for f in grid.mapped)
-    return Layout(1 << (size - 1).bit_length(), (inner,)) if shares_more and 2 < size <= width / 2 else None
+    draws = any(times > 1 and s.outputs[0].dtype == "uint64" for s, times in program.steps_with_frequency())
+    shares_more = any(not flags[inner] and any(flags[a] for a in outer) for flags in grid.mapped)
+    is_promising = draws and shares_more and 2 < grid.sizes[inner] <= width / 2
+    return Layout(1 << (grid.sizes[inner] - 1).bit_length(), (inner,)) if is_promising else None
 
 
 def _cache_misses(arena: int) -> float:
