@@ -1,5 +1,6 @@
 """From a sweep's rows to groups of members whose jobs differ only in numbers, and so share a program."""
 
+from collections.abc import Hashable
 from copy import replace
 from functools import partial
 from types import FunctionType
@@ -42,8 +43,11 @@ def make_jobs(rows: Rows, options: TrainOptions) -> Jobs:
     # A BatchLearner's loss could not give padding the weight 0.
     groups, sets = _by_data(rows, may_pad=not any(isinstance(net, BatchLearner) for net in nets))
     _require_fit(nets, sets if rows.data.is_function or rows.validation.is_function else sets[:1])
+    # A user's function may read what changes, so it is known to stay the same only within this call.
+    rule_name = rows.make_rule if _is_a_librarys(rows.make_rule) else object()
     for stage in STAGES:
-        groups = [smaller for group in groups for smaller in _after_stage(stage, group, rows, options)]
+        name = rule_name if stage is rule_stage else None
+        groups = [smaller for group in groups for smaller in _after_stage(stage, group, rows, options, name)]
 
     job_groups = []
     for members, parts in sorted(groups, key=lambda group: group.members[0]):
@@ -69,11 +73,12 @@ def _by_data(rows: Rows, may_pad: bool) -> tuple[list[Alike], np.ndarray]:
     return merged(groups), sets
 
 
-def _after_stage(stage: Stage, group: Alike, rows: Rows, options: TrainOptions) -> list[Alike]:
+def _after_stage(
+    stage: Stage, group: Alike, rows: Rows, options: TrainOptions, name: Hashable
+) -> list[Alike]:
     """Take one stage for all of a group's members. It needs only shapes, so it sees the first one's draft."""
     draft = Draft(rows.key, options, wrap_keys(first_of(group.tree)))
     columns = take_rows(rows.columns_for(stage), group.members)
-    name = rows.make_rule if stage is rule_stage and _is_a_librarys(rows.make_rule) else None
     found, _ = for_each_row(partial(_stage_for_row, stage, rows, draft), columns, len(group.members), name)
     return [
         Alike(group.members[some], of_members(group.tree, some)._replace(**new))

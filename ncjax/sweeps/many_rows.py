@@ -14,6 +14,7 @@ import numpy as np
 from ncjax.results.columns import Columns, Row, group_numbers, groups_of, numbered, row_of, take_rows
 from ncjax.tracing.agreement import agree
 from ncjax.tracing.cache_keys import cache_key
+from ncjax.tracing.functions import TracedFunction
 from ncjax.tracing.per_member import PerMember, first_of, joined, of_member, of_members
 from ncjax.tracing.static_parts import split_numbers
 from ncjax.trees import Tree, is_key, is_real, nodes, take, unwrap_keys, wrap_keys
@@ -23,7 +24,7 @@ type Make = Callable[[Row], tuple[Tree, Tree]]
 """From one row to a tree that training needs, and to a description of it that training does not."""
 _MOST_REAL_CALLS = 16
 """The most rows at which a traced function is checked, since a tuple may hold hundreds of settings."""
-_borne_out: deque[Hashable] = deque(maxlen=16)
+_borne_out: deque[Hashable] = deque(maxlen=32)
 
 
 class Alike(NamedTuple):
@@ -38,8 +39,8 @@ def for_each_row(
 ) -> tuple[list[Alike], np.ndarray]:
     """Return the trees that `make` gives for the `size` rows, and each row's description.
 
-    A `name` promises that every `make` of that name is the same pure function. A trace that real calls have
-    borne out once is then not checked again.
+    A `name` promises that every `make` of that name treats the settings alike. Operations that real calls
+    have borne out twice are then not checked again, even on arrays of other shapes.
     """
     if not columns:
         tree, description = make({})
@@ -79,8 +80,9 @@ def _of_one_form(
 
 def _is_borne_out(make: Make, tree: Tree, rows: dict[int, Row], name: Hashable) -> bool:
     """Return whether real calls for the rows with these numbers give what the traced tree has for them."""
-    question = name and (name, split_numbers(tree)[0].cache_key, cache_key(list(rows.values())))
-    if question in _borne_out:
+    operations = tuple(function.operation_names for function in nodes(tree, TracedFunction))
+    question = name and (name, operations, cache_key(list(rows.values())))
+    if _borne_out.count(question) > 1:  # One shape could agree by chance, as a division by a width of 1 does.
         return True
     if not all(agree(of_member(tree, i), unwrap_keys(make(row)[0])) for i, row in rows.items()):
         return False

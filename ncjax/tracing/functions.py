@@ -124,6 +124,10 @@ def _reshaped(code: Operations, shapes: Mapping[Shape, Shape]) -> Operations:
     return Operations(types, [step(*each) for each in code.steps], code.results)
 
 
+def _names(code: Operations) -> Hashable:
+    return tuple((step.equation.primitive.name, *map(_names, step.branches)) for step in code.steps)
+
+
 def has_custom_derivative(equation: JaxprEqn) -> bool:
     """Return whether an equation calls a `custom_jvp` or `custom_vjp` function."""
     return equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
@@ -235,6 +239,11 @@ class TracedFunction:
     def arity(self) -> int:
         """The number of arrays among the arguments."""
         return len(self.trace.code.types)
+
+    @property
+    def operation_names(self) -> Hashable:
+        """The names of its operations in their order, with those of any branches, whatever their shapes."""
+        return _names(self.trace.code)
 
     def reads(self, arguments: range) -> bool:
         """Return whether the function uses any of the arguments' leaves that have these positions."""

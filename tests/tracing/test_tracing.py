@@ -119,6 +119,23 @@ def test_a_function_that_asks_for_its_settings_type_gets_real_ones(rule):
     assert_close(steps_of(rule, rates)[0], 1.5 * (1 - (1 - 4 * rates) ** 5), 1e-5)
 
 
+def test_a_trace_that_is_right_for_one_width_is_not_trusted_for_the_others():
+    def by_width(rate):
+        def update(grads, state, params=None):
+            width = len(grads[0].weights) if isinstance(rate, float) else 1
+            return jax.tree.map(lambda g: -(rate / width) * g, grads), state
+
+        return optax.GradientTransformation(lambda _: (), update)
+
+    def swept(make_rule):
+        settings = nc.grid(hidden=[1, 2, 3], rate=[0.5, 1.0])
+        result = nc.sweep(KEY, nc.Network((2, 1, 1)), make_rule, settings, XOR, epochs=2)
+        return result[settings["hidden"] == 3].runs.last_params
+
+    with nc.plain_jax():
+        assert_close(swept(by_width), swept(lambda rate, hidden: nc.delta_rule(rate / hidden)), 1e-6)
+
+
 def test_an_error_of_one_rows_call_is_raised():
     with pytest.raises(ZeroDivisionError):
         steps_of(lambda rate: nc.delta_rule(1 / rate**2), [-1.0, 0.0, 1.0])
