@@ -24,7 +24,7 @@ from ncjax.kernel.views import along, view
 
 _WORTH_TRANSPOSING = 2**16
 """A larger constant is transposed only if all of it is gathered, since each block makes its own copy."""
-_WORTH_UNMASKING = 2**10
+_WORTH_UNMASKING = 16
 
 
 def overwrite(b: Builder, buffers: Sequence[Buffer], arrays: Sequence[Array]) -> None:

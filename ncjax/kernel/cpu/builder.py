@@ -48,7 +48,6 @@ class CpuBuilder(Builder):
     def __init__(self, program: KernelProgram, machine: Machine, lanes: int) -> None:
         super().__init__(program, machine, lanes)
         self._arena: list[Memory] = []
-        self._stack: set[Memory] = set()
         self._stack_bytes = 0
 
     @override
@@ -57,7 +56,6 @@ class CpuBuilder(Builder):
             alignment = min(64, 1 << memory.bytes.bit_length())
             self.entry.append(f"{memory.pointer} = alloca [{memory.bytes} x i8], align {alignment}")
             self._stack_bytes += memory.bytes
-            self._stack.add(memory)
         else:
             self._arena.append(memory)
 
@@ -105,10 +103,10 @@ class CpuBuilder(Builder):
             self.line(f"call void @{name}({arguments})", 2 * GATHER_CYCLES * count)
         else:
             cycles = count.bit_count() * self.registers(dtype, count)
-            # LLVM turns a select between a new number and the old into a masked store, unless it is volatile.
-            is_guarded = self.machine.has_slow_masked_stores and count > 1 and memory not in self._stack
-            kind = "store volatile" if is_guarded else "store"
-            self.line(f"{kind} {number}, ptr {pointer}, align {dtype.itemsize}", cycles)
+            if self.machine.has_slow_masked_stores and count > 1 and number in self.selects:
+                # This does nothing, but keeps LLVM from making a masked store of the select.
+                number = self.emit(f"freeze {number}", dtype, count, 0)
+            self.line(f"store {number}, ptr {pointer}, align {dtype.itemsize}", cycles)
 
     @override
     def reduce_vector(self, name: str, x: Number, count: int, identity: Number) -> Number:
