@@ -36,7 +36,7 @@ from ncjax.sweeps.train import train
 # It needs scikit-learn, which is optional.
 lazy import ncjax.estimators as estimators  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Activation", "BatchLearner", "Check", "Dataset", "Layer", "Learner", "Loss", "Model", "Network", "Run",

@@ -61,8 +61,8 @@ def validation_mismatch(schema: Schema, x: np.ndarray) -> str | None:
     else:
         return None
     return (
-        f"{cause}: {example(x, train, schema.columns)}. Unless you mean that, scale the raw sets in one "
-        "call: train, validation = nc.standardize(train, validation)."
+        f"{cause}: {example(x, train, schema.columns)}. Scale the raw sets in one "
+        "call, and pass both results: train, validation = nc.standardize(train, validation)."
     )
 
 

@@ -76,7 +76,7 @@ class CheckedData(NamedTuple):
         if isinstance(train, Dataset) and isinstance(validation, Dataset):
             train.schema.require_same(validation.schema, "validation")
         if isinstance(train, Dataset) and len(train) >= _FEWEST_ROWS_FOR_A_SCALE:
-            _warn_of_another_scale(train.schema, validation)
+            _check_scale(train.schema, validation)
         return (
             as_table(train, "data") if isinstance(train, Dataset) else train,
             as_table(validation, "validation") if isinstance(validation, Dataset) else validation,
@@ -107,10 +107,11 @@ class CheckedData(NamedTuple):
                 coding.require_fit(net, data, name)
 
 
-def _warn_of_another_scale(schema: Schema, validation: Data | None) -> None:
-    """Warn of validation inputs whose values suggest that they are on another scale than the training set's.
+def _check_scale(schema: Schema, validation: Data | None) -> None:
+    """Refuse validation inputs that look raw beside a set that `standardize` scaled.
 
-    They are not refused, since a test of extrapolation, or the end of a series with a trend, looks the same.
+    Beside any other set, another scale only brings a warning, since a test of extrapolation, or the end of a
+    series with a trend, looks the same.
     """
     if isinstance(validation, Table):
         x = validation.arrays[0]
@@ -121,6 +122,8 @@ def _warn_of_another_scale(schema: Schema, validation: Data | None) -> None:
     if not is_array(x) or is_traced((x, schema.x_statistics)):
         return
     if message := validation_mismatch(schema, np.asarray(x)[:_ROWS_TO_TELL_A_SCALE].astype(np.float64)):
+        if schema.x_scaling:
+            raise ValueError(message)
         warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parents[1]),))
 
 

@@ -1,9 +1,7 @@
 """Checking a user's model, and finding where its starting weights come from."""
 
-import warnings
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -38,17 +36,16 @@ def as_model(net: object) -> Network | Learner:
     return underlying(net)
 
 
-def _warn_if_complex(shapes: Shapes) -> None:
-    """Warn of complex arrays among the parameters, which look like weights but are only carried along."""
+def _require_real(shapes: Shapes) -> None:
+    """Refuse complex arrays among the parameters, which look like weights but would not be trained."""
     params = shapes.form.join(*shapes.params)
     arrays = jax.tree.leaves(params[0] if shapes.form.has_state else params)
     if any(
         isinstance(a, jax.ShapeDtypeStruct) and jnp.issubdtype(a.dtype, jnp.complexfloating) for a in arrays
     ):
-        warnings.warn(
-            "The params hold a complex array, which will not be trained. To train it, keep its real and "
-            "imaginary parts as two arrays. If it is a constant, close over it instead.",
-            skip_file_prefixes=(str(Path(__file__).parents[1]),),
+        raise TypeError(
+            "The params hold a complex array, which ncjax cannot train. Keep its real and "
+            "imaginary parts as two arrays. If it is a constant, close over it instead."
         )
 
 
@@ -68,7 +65,7 @@ def traced_model(
         )
     if isinstance(net, Network):
         return network_trainee(net, given, shapes.dtype, has_labels)
-    _warn_if_complex(shapes)
+    _require_real(shapes)
     pattern, held_out = pattern_of(sources[0]), pattern_of(sources[1] or sources[0])
     if held_out != pattern:
         raise ValueError(f"validation has patterns of {held_out}, but data of {pattern}: make them alike.")

@@ -13,7 +13,6 @@ from sklearn.preprocessing import StandardScaler
 from support import KEY, assert_close
 
 import ncjax as nc
-from ncjax.jobs.data import CheckedData
 
 TABLES = {
     name: getattr(datasets, f"load_{name}")().data
@@ -123,7 +122,7 @@ def test_every_way_to_train_keeps_the_statistics_of_the_rows_that_count():
 
 
 @pytest.mark.filterwarnings("error:validation looks")
-def test_a_validation_set_on_another_scale_brings_a_warning():
+def test_a_validation_set_on_another_scale_is_not_taken_in_silence():
     raw_train, raw_test = parts(TABLES["wine"])
     train, test = nc.standardize(raw_train, raw_test)
     net = nc.Network((13, 1), output="linear")
@@ -132,16 +131,18 @@ def test_a_validation_set_on_another_scale_brings_a_warning():
     def pair(data):
         return np.array(data.x), data.d[:, 0]
 
-    for model, data, validation, message in [
-        (net, pair(train), pair(raw_test), "validation looks raw"),
-        (net, raw_train, pair(test), "validation looks standardized"),
-        (learner, train, pair(raw_test), "validation looks raw"),
-    ]:
-        with pytest.warns(UserWarning, match=rf"{message}.*row \d+ has.*nc\.standardize"):
-            CheckedData.of(model, data, validation).sources()
+    def start(model, data, validation):
+        jax.eval_shape(
+            lambda: nc.train(KEY, model, nc.delta_rule(0.1), data, epochs=0, validation=validation).best_error
+        )
+
+    with pytest.raises(ValueError, match=r"validation looks raw.*row \d+ has.*nc\.standardize"):
+        start(learner, train, pair(raw_test))
+    with pytest.warns(UserWarning, match="validation looks standardized"):
+        start(net, raw_train, pair(test))
     with pytest.warns(UserWarning, match="validation looks raw"):
         nc.sweep(KEY, net, nc.delta_rule, {"eta": [0.1]}, pair(train), epochs=1, validation=pair(raw_test))
     x = np.random.default_rng(0).normal(size=(102, 13))
-    CheckedData.of(net, (x[:2], x[:2, 0]), (x[2:], x[2:, 0])).sources()  # Two rows show no scale.
+    start(net, (x[:2], x[:2, 0]), (x[2:], x[2:, 0]))  # Two rows show no scale.
     run = nc.train(KEY, net, nc.delta_rule(0.1), pair(train), epochs=0, validation=pair(test))
     assert_close(run.best_error, nc.error(net, run.params, test) / len(test))

@@ -323,5 +323,5 @@ def test_a_complex_parameter_is_not_left_untrained_in_silence():
     learner = nc.Learner(
         lambda key: (jnp.ones(3), jnp.ones(3, complex), key), lambda w, x: jnp.abs(w[0] @ x + w[1] @ x)
     )
-    with pytest.warns(UserWarning, match="complex array, which will not be trained"):
+    with pytest.raises(TypeError, match="complex array, which ncjax cannot train"):
         jax.eval_shape(lambda: nc.train(KEY, learner, optax.sgd(0.1), (X,), epochs=1).best_error)
