@@ -12,29 +12,36 @@ from ncjax.data import tables, wrong_scale
 from ncjax.data.dataset import Scaling, Statistics
 from ncjax.data.scaling import standardize, statistics
 from ncjax.data.tables import TableLike
+from ncjax.estimators.bins import Bins
 from ncjax.estimators.columns import Column, as_frame, columns_of
 from ncjax.estimators.text import normalized
+from ncjax.trees import Array
 
 _CATEGORIES = 64
 """The most inputs that one column becomes. The rarest categories share the last."""
+_RAMPS = 400
+"""The most inputs that the bins of all measurements become, since each adds to the time of training."""
 _READ_AS_MISSING = {"NA", "N/A", "n/a", "None", "NULL", "null", "NaN", "nan"}
 """Words that pandas, by default, reads from a file as missing values."""
 
 
 class Encoder:
-    """A map from a table to the inputs of `model_`: measurements, flags for missing ones, then one-hots.
+    """A map from a table to the inputs of `model_`: measurements, flags for missing ones, one-hots, ramps.
 
     The measurements are standardized, and clipped smoothly where they are outside their training range.
+    With bins, their tails are pulled in, and each also has a ramp for each of its `Bins`.
 
     Attributes:
         transformer: scikit-learn's `ColumnTransformer`, which does the imputing and the one-hot encoding.
-        measurements: How many inputs are not just 0 or 1.
+        measurements: How many of the first inputs are measurements.
+        ramps: How many of the last inputs are ramps.
     """
 
-    def fit(self, table: TableLike, rows: np.ndarray) -> Self:
+    def fit(self, table: TableLike, rows: np.ndarray, weights: Array | None = None, bins: int = 0) -> Self:
         """Learn the encoding from these `rows` alone, and return the encoder.
 
-        A column that is constant in them could only mislead, and is dropped.
+        A column that is constant in them could only mislead, and is dropped. Each measurement gets at most
+        so many `bins`, for which the table's rows count by their `weights`.
         """
         self._names = tables.column_names(table := as_frame(table))
         cells, categories = [], {}
@@ -56,10 +63,16 @@ class Encoder:
         steps = ColumnTransformer([("numbers", imputer, are_numbers), ("categories", one_hot, ~are_numbers)])
         self.transformer = steps.set_output(transform="default")
         inputs = self.transformer.fit_transform(np.column_stack([cells[i] for i in self._used]))
+        self._bins: list[Bins] = []
         if self.measurements:
             measured = np.asarray(inputs[:, : self.measurements], float)
             self._statistics = statistics(measured)
             self._scaling = cast(Scaling, standardize((measured, np.zeros(len(rows)))).schema.x_scaling)
+            if bins:
+                count = max(1, min(bins, _RAMPS // self.measurements))
+                weights = None if weights is None else weights[rows]
+                self._bins = [Bins(values, weights, count) for values in self._scaling.apply(measured).T]
+        self.ramps = sum(each.ramps for each in self._bins)
         return self
 
     def transform(self, table: TableLike) -> np.ndarray:
@@ -71,7 +84,8 @@ class Encoder:
             measured = inputs[:, : self.measurements]
             self._require_raw(measured)
             measured[:] = self._scaling.apply(_clipped_smoothly(measured, self._statistics))
-        return inputs
+        binned = [each.transform(values) for each, values in zip(self._bins, inputs.T)]
+        return np.hstack([*(a[:, :1] for a in binned), inputs[:, len(binned) :], *(a[:, 1:] for a in binned)])
 
     def _read(self, i: int, column: Column) -> np.ndarray:
         if i in self._categories:

@@ -1,6 +1,7 @@
 """The estimators' search is one sweep of one shape, since compiling takes most of a small table's time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,14 @@ import optax
 
 from ncjax import stop
 from ncjax.arguments import number, whole_number
-from ncjax.data.dataset import Dataset, counted
+from ncjax.data.dataset import Dataset
 from ncjax.data.folds import Folds, count
-from ncjax.network.network import Network
+from ncjax.network.network import Layer, Network, Params
+from ncjax.results.model import Model
 from ncjax.results.sweep import Sweep
 from ncjax.sweeps.settings import grid
 from ncjax.sweeps.sweep import sweep
+from ncjax.training.status import Status
 
 type Hidden = int | tuple[int, ...] | list[int | tuple[int, ...]]
 """The units in one hidden layer or in each of several; or a list of these to try."""
@@ -22,43 +25,72 @@ type Candidates = float | Sequence[float] | np.ndarray
 """A number, or several to try."""
 
 
-class _Recipe(NamedTuple):
-    """The settings to search, and the options to train with, unless the user gives others."""
+class Recipe(NamedTuple):
+    """The settings to search, and the options to train with. All but the last are estimators' parameters."""
 
     hidden: Hidden
     learning_rate: Candidates
     weight_decay: Candidates
-    batch_size: int | None
+    batch_size: int
     epochs: int
     patience: int
+    bins: int
+    seeds: int
+    first_layer_rate: float
+    """The first layer's share of the learning rate."""
 
 
-# Two rates × eight decays fill the kernel's vectors. Epoch learning compiles soonest; a large table needs
-# more updates in an epoch, and repays a second layer.
-_SMALL = _Recipe(32, [0.03, 0.08], np.geomspace(0.01, 3, 8), batch_size=None, epochs=200, patience=20)
-_LARGE = _Recipe((32, 16), [0.01, 0.03], np.geomspace(0.003, 1, 8), batch_size=256, epochs=200, patience=15)
+# Each recipe has 16 settings, which fill the kernel's vectors. A small table has too few rows to choose the
+# first layer's many weights freely, so they move slowly. A large table repays a second layer.
+_SMALL = Recipe(
+    hidden=32,
+    learning_rate=[0.015, 0.04],
+    weight_decay=[0.003, 0.05],
+    batch_size=32,
+    epochs=200,
+    patience=15,
+    bins=20,
+    seeds=1,
+    first_layer_rate=1 / 8,
+)
+_LARGE = Recipe(
+    hidden=(32, 16),
+    learning_rate=[0.01, 0.03],
+    weight_decay=np.geomspace(0.003, 1, 8),
+    batch_size=256,
+    epochs=200,
+    patience=15,
+    bins=0,
+    seeds=1,
+    first_layer_rate=1,
+)
 _SMALL_ROWS = 2000
+_BIN_DECAYS = [0, 0.05, 0.5, 3]
+"""The first lets a network follow every bend in a measurement's effect, and the last all but ignores bins."""
 
 
-def search(key: jax.Array, net: Network, data: Dataset, folds: Folds, given: dict[str, Any]) -> Sweep:
-    """Sweep AdamW's settings over all folds and seeds.
+def recipe_for(rows: int, given: dict[str, Any]) -> Recipe:
+    """Return the recipe for a table of this length, with those `given` parameters that are not `None`."""
+    recipe = _SMALL if rows <= _SMALL_ROWS else _LARGE
+    return recipe._replace(**{name: given[name] for name in recipe._fields if given.get(name) is not None})
 
-    `given` has the estimator's parameters. Those that are `None` are chosen by the size of the table.
-    """
-    recipe = _SMALL if len(counted(data)) <= _SMALL_ROWS else _LARGE
-    recipe = recipe._replace(**{name: given[name] for name in recipe._fields if given[name] is not None})
+
+def search(key: jax.Array, net: Network, data: Dataset, folds: Folds, recipe: Recipe, ramps: int) -> Sweep:
+    """Sweep the recipe's settings over all folds and seeds. The last `ramps` inputs are those of bins."""
     settings = grid(
         hidden=[recipe.hidden] if isinstance(recipe.hidden, tuple) else recipe.hidden,
         learning_rate=[number("learning_rate", a, positive=True) for a in np.ravel(recipe.learning_rate)],
         weight_decay=[number("weight_decay", a) for a in np.ravel(recipe.weight_decay)],
-        seed=range(whole_number("seeds", given["seeds"], 1) * count(folds)),
+        **({"bin_decay": _BIN_DECAYS} if ramps else {}),
+        seed=range(whole_number("seeds", recipe.seeds, 1) * count(folds)),
     )
     # Each fold has a seed of its own, since folds that start apart make a better ensemble.
     fold_of_seed = {"fold": settings["seed"] % count(folds)}
+    inputs = net.sizes[0]
     return sweep(
         key,
         net,
-        optax.adamw,
+        _adamw(recipe.first_layer_rate, is_ramp=np.arange(inputs) >= inputs - ramps),
         settings | fold_of_seed,
         data,
         epochs=whole_number("epochs", recipe.epochs, 1),
@@ -66,3 +98,37 @@ def search(key: jax.Array, net: Network, data: Dataset, folds: Folds, given: dic
         stop=stop.patience(whole_number("patience", recipe.patience, 1)),
         folds=folds,
     )
+
+
+def _adamw(first_layer_rate: float, is_ramp: np.ndarray) -> Callable[..., optax.GradientTransformation]:
+    """Return a maker of AdamW in which the first layer has its own rate, and the ramps a further decay."""
+
+    def make_rule(
+        learning_rate: float, weight_decay: float, bin_decay: float = 0.0
+    ) -> optax.GradientTransformation:
+        def adjust_first_layer(steps: Any, params: Any) -> Params:
+            weights, thresholds = (first_layer_rate * step for step in steps[0])
+            return Layer(weights + bin_decay * is_ramp[None] * params[0].weights, thresholds), *steps[1:]
+
+        return optax.chain(
+            # Training ends within a few hundred updates, so the moments have shorter memories than usual.
+            optax.scale_by_adam(b1=0.8, b2=0.99),
+            optax.stateless(adjust_first_layer),
+            optax.add_decayed_weights(weight_decay),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+
+    return make_rule
+
+
+def best_ensemble(result: Sweep) -> Model:
+    """Return the ensemble of the best quarter of the settings, by the mean of their members' `best_error`.
+
+    Which setting comes first is partly luck, so the mean of several predicts better than the first alone.
+    """
+    diverged = result.gathered("status_code") == Status.DIVERGED
+    errors = np.bincount(result.setting_numbers, np.where(diverged, np.inf, result.gathered("best_error")))
+    best = np.argsort(errors, kind="stable")[: math.ceil(len(errors) / 4)]
+    members = np.flatnonzero(np.isin(result.setting_numbers, best) & ~diverged)
+    # If all of those diverged, `model` looks for other members, or says that there are none.
+    return result.model(members if len(members) else None)

@@ -23,7 +23,7 @@ from ncjax.data.scaling import standardize
 from ncjax.data.tables import Label, TableLike
 from ncjax.estimators.columns import as_frame, first_time, unmasked
 from ncjax.estimators.encoding import Encoder
-from ncjax.estimators.search import Candidates, Hidden, search
+from ncjax.estimators.search import Candidates, Hidden, best_ensemble, recipe_for, search
 from ncjax.network.network import Network
 from ncjax.trees import Array
 
@@ -40,12 +40,13 @@ class _Estimator(BaseEstimator):
         batch_size: int | None = None,
         epochs: int | None = None,
         patience: int | None = None,
+        bins: int | None = None,
         seeds: int = 1,
         cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.hidden, self.learning_rate, self.weight_decay = hidden, learning_rate, weight_decay
-        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.batch_size, self.epochs, self.patience, self.bins = batch_size, epochs, patience, bins
         self.seeds, self.cv, self.random_state = seeds, cv, random_state
 
     def __sklearn_tags__(self) -> Tags:
@@ -77,14 +78,15 @@ class _Estimator(BaseEstimator):
                 raise ValueError(f"cv={folds} needs so many rows that count, but n_samples={len(rows)}.")
         else:
             folds, groups = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, groups), None
-        self.encoder_ = Encoder().fit(X, rows)
+        recipe = recipe_for(len(rows), self.get_params(deep=False))
+        self.encoder_ = Encoder().fit(X, rows, weights, whole_number("bins", recipe.bins, 0))
         targets = dict(labels=y, classes=self.classes_) if is_classifier(self) else dict(d=y)
         weights = None if weights is None else weights / weights[rows].mean()
         raw = dataset(self.encoder_.transform(X), **targets, weights=weights, groups=groups)
         data = _standardized(raw, self.encoder_.measurements)
         net, key = Network((data.x.shape[1], outputs), "relu", **kind), self._key()
-        self.sweep_ = search(key, net, data, cast(Folds, as_folds(folds)), self.get_params(deep=False))
-        self.model_ = self.sweep_.model()
+        self.sweep_ = search(key, net, data, cast(Folds, as_folds(folds)), recipe, self.encoder_.ramps)
+        self.model_ = best_ensemble(self.sweep_)
         return self
 
     def _key(self) -> jax.Array:
@@ -96,7 +98,7 @@ class _Estimator(BaseEstimator):
 
 
 def _standardized(raw: Dataset, measurements: int) -> Dataset:
-    """Standardize the measurements, but only centre inputs of 0 and 1: scaling makes a rare one huge."""
+    """Standardize the measurements, but only centre the other inputs: scaling makes a rare one huge."""
     data = standardize(raw, targets=raw.d is not None)
     mean, spread, rest = cast(Scaling, data.schema.x_scaling)
     scaling = Scaling(mean, np.where(np.arange(len(spread)) < measurements, spread, 1), rest)
@@ -129,18 +131,20 @@ def _targets(y: TableLike) -> np.ndarray:
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """Small ReLU networks, chosen by cross-validation. The answer is the mean over the best setting's folds.
+    """Small ReLU networks, chosen by cross-validation. The answer is the mean of the best settings' folds.
 
     `X` is an array, or a pandas, polars or Arrow frame of numbers, booleans, text and categories, with any
     missing values. A setting that is `None` is chosen by the number of rows.
 
     Args:
         hidden: The units in the hidden layer, or a tuple for several layers; or a list of these to try.
-        learning_rate: AdamW's, or a list of them to try.
-        weight_decay: Likewise.
+        learning_rate: AdamW's rate, or a list of them to try. Up to 2,000 rows, the first layer learns at an
+            eighth of it.
+        weight_decay: AdamW's decay, or a list of them to try.
         batch_size: The patterns in an update.
         epochs: The most that a network trains for.
         patience: It stops after so many epochs without a lower error on the rows that its fold holds out.
+        bins: The most quantile bins for each column of numbers. Each is an input, and 0 means none.
         seeds: The networks for each setting and fold.
         cv: The number of folds, which are shuffled, stratified and keep `groups` together; or a scikit-learn
             splitter, or its pairs of row numbers.
@@ -150,7 +154,7 @@ class Classifier(ClassifierMixin, _Estimator):
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
         sweep_: The `Sweep` of every setting, seed and fold.
-        model_: Its `model()`, which takes `encoder_.transform(X)`.
+        model_: The ensemble of the best quarter of its settings, which takes `encoder_.transform(X)`.
 
     >>> from ncjax.estimators import Classifier
     >>> x, y = [[150, "a"], [160, None], [190, "a"], [200, "b"]] * 5, ["S", "S", "L", "L"] * 5
@@ -167,19 +171,20 @@ class Classifier(ClassifierMixin, _Estimator):
         batch_size: int | None = None,
         epochs: int | None = None,
         patience: int | None = None,
+        bins: int | None = None,
         seeds: int = 1,
         cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None = 5,
         class_weight: Mapping[Label, float] | str | None = None,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.hidden, self.learning_rate, self.weight_decay = hidden, learning_rate, weight_decay
-        self.batch_size, self.epochs, self.patience = batch_size, epochs, patience
+        self.batch_size, self.epochs, self.patience, self.bins = batch_size, epochs, patience, bins
         self.seeds, self.cv, self.class_weight, self.random_state = seeds, cv, class_weight, random_state
 
     def fit(
         self, X: TableLike, y: TableLike, sample_weight: TableLike = None, groups: TableLike = None
     ) -> Self:
-        """Search for the best setting, and return the fitted estimator.
+        """Search for the best settings, and return the fitted estimator.
 
         Rows of weight 0 affect nothing, and those that share one of the `groups` share a fold.
         """
@@ -231,7 +236,7 @@ class Regressor(RegressorMixin, _Estimator):
     def fit(
         self, X: TableLike, y: TableLike, sample_weight: TableLike = None, groups: TableLike = None
     ) -> Self:
-        """Search for the best setting, and return the fitted estimator.
+        """Search for the best settings, and return the fitted estimator.
 
         Rows of weight 0 affect nothing, and those that share one of the `groups` share a fold.
         """

@@ -33,18 +33,20 @@ FRAME = pd.DataFrame(
 VALUE = FRAME["size"].fillna(90) / 30 + 2 * (FRAME["colour"] == "red") - 2 * (FRAME["shop"] == 20)
 LABELS = np.where(VALUE > 1.5, "dear", "cheap")
 X, Y, D = FRAME[:200], LABELS[:200], VALUE[:200].to_numpy()
+BRIEFLY = dict(epochs=30, hidden=8, cv=2)
+"""Options that spare a test the time of the default search."""
 slow = pytest.mark.exhaustive
 
 
 def fitted(x=X, y=Y, **options):
     weighing = {name: options.pop(name, None) for name in ("sample_weight", "groups")}
-    return Classifier(random_state=0, **options).fit(x, y, **weighing)
+    return Classifier(random_state=0, **BRIEFLY | options).fit(x, y, **weighing)
 
 
 def test_a_frame_as_it_comes_is_learnt_and_the_model_is_kept(tmp_path):
-    classifier = fitted()
+    classifier = Classifier(random_state=0).fit(X, Y)
     assert classifier.score(FRAME[200:], LABELS[200:]) > 0.93
-    assert (len(classifier.sweep_), len(classifier.model_.params)) == (80, 5)
+    assert (len(classifier.sweep_), len(classifier.model_.params)) == (80, 20)
     nc.save(tmp_path / "model", classifier.model_)
     expected = nc.load(tmp_path / "model").predict_proba(classifier.encoder_.transform(FRAME))
     assert_identical(pickle.loads(pickle.dumps(classifier)).predict_proba(FRAME), expected)
@@ -68,12 +70,12 @@ def through_csv(read):
         X.astype({"shop": str}).to_numpy().tolist(),
     ],
 )
-def test_a_table_in_any_form_gives_the_clean_result(x):
-    assert_identical(fitted(x, pl.Series(Y)).predict_proba(x), fitted().predict_proba(X))
+def test_a_table_in_any_form_gives_the_clean_result(classifier, x):
+    assert_identical(fitted(x, pl.Series(Y)).predict_proba(x), classifier.predict_proba(X))
 
 
-def test_what_training_never_saw_is_harmless():
-    classifier, rows = fitted(), FRAME[200:]
+def test_what_training_never_saw_is_harmless(classifier):
+    rows = FRAME[200:]
     sparse = fitted(X.assign(note=None)).predict_proba(rows.assign(note="the first"))
     assert_identical(sparse, classifier.predict_proba(rows))
     same = rows.assign(year=1e9, shop=rows["shop"].astype(float))
@@ -108,13 +110,13 @@ def test_rows_of_weight_0_affect_nothing_and_class_weights_multiply():
 def test_groups_keep_twins_from_flattering_the_search():
     twins, noise = np.arange(200) % 20, np.random.default_rng(1).normal(size=(20, 11))
     x, y = noise[twins, 1:], noise[twins, 0] > 0
-    assert fitted(x, y).sweep_.summary()["mean"][0] < 0.05
+    assert fitted(x, y, cv=5).sweep_.summary()["mean"][0] < 0.05
     for cv in (5, model_selection.GroupKFold(5)):
         assert fitted(x, y, groups=twins, cv=cv).sweep_.summary()["mean"][0] > 0.3
 
 
 def test_a_rare_class_has_its_column_and_the_settings_reach_the_sweep():
-    options = dict(hidden=(4, 3), learning_rate=0.05, weight_decay=[0, 1], seeds=2, cv=2, epochs=7)
+    options = dict(hidden=(4, 3), learning_rate=0.05, weight_decay=[0, 1], seeds=2, cv=2, epochs=7, bins=0)
     classifier = fitted(y=["lone", *Y[1:]], **options)
     assert classifier.classes_.tolist() == ["cheap", "dear", "lone"]
     assert_close(classifier.predict_proba(X).sum(1), np.ones(200))
@@ -163,8 +165,9 @@ def test_a_column_that_cannot_be_used_is_refused_by_name(message, x):
         ("y has 200 different numbers.*Regressor", dict(y=1000 + 7 * np.arange(200))),
         ("sample_weight has the negative value", dict(sample_weight=-np.ones(200))),
         ("negative value", dict(class_weight={"dear": -1})),
-        (r"2 group\(s\) are too few for 5 folds", dict(groups=Y)),
+        (r"2 group\(s\) are too few for 5 folds", dict(groups=Y, cv=5)),
         ("learning_rate must be above 0", dict(learning_rate=0)),
+        ("bins must be", dict(bins=-1)),
     ],
 )
 def test_bad_arguments_are_refused(message, options):
