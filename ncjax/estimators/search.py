@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -86,11 +87,10 @@ def search(key: jax.Array, net: Network, data: Dataset, folds: Folds, recipe: Re
     )
     # Each fold has a seed of its own, since folds that start apart make a better ensemble.
     fold_of_seed = {"fold": settings["seed"] % count(folds)}
-    inputs = net.sizes[0]
     return sweep(
         key,
         net,
-        _adamw(recipe.first_layer_rate, is_ramp=np.arange(inputs) >= inputs - ramps),
+        _adamw(recipe.first_layer_rate, first_ramp=net.sizes[0] - ramps),
         settings | fold_of_seed,
         data,
         epochs=whole_number("epochs", recipe.epochs, 1),
@@ -100,7 +100,7 @@ def search(key: jax.Array, net: Network, data: Dataset, folds: Folds, recipe: Re
     )
 
 
-def _adamw(first_layer_rate: float, is_ramp: np.ndarray) -> Callable[..., optax.GradientTransformation]:
+def _adamw(first_layer_rate: float, first_ramp: int) -> Callable[..., optax.GradientTransformation]:
     """Return a maker of AdamW in which the first layer has its own rate, and the ramps a further decay."""
 
     def make_rule(
@@ -108,6 +108,7 @@ def _adamw(first_layer_rate: float, is_ramp: np.ndarray) -> Callable[..., optax.
     ) -> optax.GradientTransformation:
         def adjust_first_layer(steps: Any, params: Any) -> Params:
             weights, thresholds = (first_layer_rate * step for step in steps[0])
+            is_ramp = jnp.arange(weights.shape[1]) >= first_ramp
             return Layer(weights + bin_decay * is_ramp[None] * params[0].weights, thresholds), *steps[1:]
 
         return optax.chain(
