@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
     hidden: Hidden
     learning_rate: Candidates
     weight_decay: Candidates
-    batch_size: int
+    batch_size: int | None
     epochs: int
     patience: int
     bins: int
@@ -65,7 +65,7 @@ _LARGE = Recipe(
     seeds=1,
     first_layer_rate=1,
 )
-_SMALL_ROWS = 2000
+_TINY_ROWS, _SMALL_ROWS = 64, 2000
 _BIN_DECAYS = [0, 0.05, 0.5, 3]
 """The first lets a network follow every bend in a measurement's effect, and the last all but ignores bins."""
 
@@ -73,6 +73,9 @@ _BIN_DECAYS = [0, 0.05, 0.5, 3]
 def recipe_for(rows: int, given: dict[str, Any]) -> Recipe:
     """Return the recipe for a table of this length, with those `given` parameters that are not `None`."""
     recipe = _SMALL if rows <= _SMALL_ROWS else _LARGE
+    if rows <= _TINY_ROWS:
+        # Two batches would gain little, and in a single one a weight of 2 equals a row that stands twice.
+        recipe = recipe._replace(batch_size=None)
     return recipe._replace(**{name: given[name] for name in recipe._fields if given.get(name) is not None})
 
 
