@@ -116,7 +116,8 @@ def _adamw(first_layer_rate: float, first_ramp: int) -> Callable[..., optax.Grad
 
         return optax.chain(
             # Training ends within a few hundred updates, so the moments have shorter memories than usual.
-            optax.scale_by_adam(b1=0.8, b2=0.99),
+            # With the usual `eps`, the size of the rows' weights would show once the gradient is small.
+            optax.scale_by_adam(b1=0.8, b2=0.99, eps=1e-12),
             optax.stateless(adjust_first_layer),
             optax.add_decayed_weights(weight_decay),
             optax.scale_by_learning_rate(learning_rate),

@@ -43,14 +43,53 @@ def fitted(x=X, y=Y, **options):
     return Classifier(random_state=0, **BRIEFLY | options).fit(x, y, **weighing)
 
 
-def test_a_frame_as_it_comes_is_learnt_and_the_model_is_kept(tmp_path):
-    classifier = Classifier(random_state=0).fit(X, Y)
+@pytest.fixture(scope="module")
+def classifier():
+    return fitted()
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return Regressor(random_state=0).fit(X, D)
+
+
+def test_a_frame_as_it_comes_is_learnt_and_the_model_is_kept(classifier, tmp_path):
     assert classifier.score(FRAME[200:], LABELS[200:]) > 0.93
-    assert (len(classifier.sweep_), len(classifier.model_.params)) == (80, 20)
     nc.save(tmp_path / "model", classifier.model_)
     expected = nc.load(tmp_path / "model").predict_proba(classifier.encoder_.transform(FRAME))
     assert_identical(pickle.loads(pickle.dumps(classifier)).predict_proba(FRAME), expected)
     assert nc.estimators.Classifier is Classifier
+
+
+def test_the_model_has_every_fold_of_the_best_quarter_of_the_settings(regressor):
+    members = regressor.sweep_.to_frame()
+    errors = members.groupby(["learning_rate", "weight_decay", "bin_decay"]).best_error.transform("mean")
+    best = regressor.sweep_.model(np.sort(errors.nsmallest(20).index))
+    assert len(members) == 80
+    assert_identical(regressor.model_.params, best.params)
+
+
+def test_a_setting_that_diverges_stays_out_of_the_model():
+    classifier = fitted(learning_rate=[1e30, 0.04])
+    assert (classifier.sweep_.runs.status == "DIVERGED").sum() == 16
+    assert classifier.score(X, Y) > 0.9
+    with pytest.raises(ValueError, match="Every member diverged"):
+        fitted(learning_rate=[1e30, 1e31])
+
+
+def test_bins_follow_a_jagged_effect_and_their_decay_turns_them_off():
+    teeth = (FRAME["size"].fillna(0) // 12.5 % 2).to_numpy()
+    regressor = Regressor(random_state=0).fit(X, teeth[:200])
+    inputs, result = regressor.encoder_.transform(FRAME[200:]), regressor.sweep_
+    without = result.model(result.settings["bin_decay"] == result.settings["bin_decay"].max())
+    assert regressor.score(FRAME[200:], teeth[200:]) > 0.7 > without.score((inputs, teeth[200:]))
+
+
+def test_a_long_tail_is_pulled_in_and_many_columns_get_fewer_bins():
+    x = np.random.default_rng(0).lognormal(0, 2, (200, 100))
+    inputs = Encoder().fit(x, np.arange(200), bins=20).transform(x)
+    assert inputs.shape == (200, 100 + 400)
+    assert 2.9 < inputs[:, :100].max() <= 3
 
 
 def through_csv(read):
@@ -196,11 +235,6 @@ def test_targets_that_are_not_plain_numbers_are_refused(message, y):
         Regressor().fit(X, y)
 
 
-@pytest.fixture(scope="module")
-def classifier():
-    return fitted()
-
-
 def test_a_category_matches_whatever_its_case_or_spacing(classifier):
     spellings = [str.upper, str.title, " {}\xa0".format, " ".join, lambda text: text.replace("e", "ｅ")]
     messy = X.assign(
@@ -232,9 +266,7 @@ def test_a_later_file_whose_categories_are_ambiguous_is_refused(message, colours
         fitted(x).predict(pd.read_csv(io.StringIO(x[:2].to_csv(index=False))))
 
 
-def test_a_value_far_outside_the_training_range_is_clipped_smoothly():
-    regressor = Regressor(random_state=0).fit(X, D)
-
+def test_a_value_far_outside_the_training_range_is_clipped_smoothly(regressor):
     def predict(sizes):
         return regressor.predict(X.iloc[[0] * len(sizes)].assign(size=sizes))
 
