@@ -33,7 +33,7 @@ FRAME = pd.DataFrame(
 VALUE = FRAME["size"].fillna(90) / 30 + 2 * (FRAME["colour"] == "red") - 2 * (FRAME["shop"] == 20)
 LABELS = np.where(VALUE > 1.5, "dear", "cheap")
 X, Y, D = FRAME[:200], LABELS[:200], VALUE[:200].to_numpy()
-BRIEFLY = dict(epochs=30, hidden=8, cv=2)
+BRIEFLY = dict(epochs=60, hidden=8, cv=2, batch_size=200)
 """Options that spare a test the time of the default search."""
 slow = pytest.mark.exhaustive
 
@@ -127,7 +127,7 @@ def test_what_training_never_saw_is_harmless(classifier):
 
 @pytest.mark.parametrize(("offset", "unit"), [(0, 1e-12), (1.7e12, 1), (0, 1e30)])
 def test_targets_of_any_size(offset, unit):
-    regressor = Regressor(random_state=0).fit(X, offset + unit * D)
+    regressor = Regressor(random_state=0, patience=4).fit(X, offset + unit * D)
     y, spread = regressor.predict(FRAME[200:], return_std=True)
     assert np.abs((y - offset) / unit - VALUE[200:]).mean() < 0.1
     assert 0 < spread.mean() / unit < 0.1
@@ -164,7 +164,9 @@ def test_a_rare_class_has_its_column_and_the_settings_reach_the_sweep():
 
 
 def test_a_pipeline_and_the_importance_of_columns():
-    steps = pipeline.make_pipeline(preprocessing.FunctionTransformer(), Regressor(random_state=0)).fit(X, D)
+    steps = pipeline.make_pipeline(
+        preprocessing.FunctionTransformer(), Regressor(random_state=0, patience=4)
+    ).fit(X, D)
     found = inspection.permutation_importance(steps, X, D, n_repeats=2, random_state=0).importances_mean
     assert found[:3].min() > 0.2 > 0.01 > abs(found[3:]).max()
 
