@@ -71,7 +71,8 @@ class Encoder:
             if bins:
                 count = max(1, min(bins, _RAMPS // self.measurements))
                 weights = None if weights is None else weights[rows]
-                self._bins = [Bins(values, weights, count) for values in self._scaling.apply(measured).T]
+                standardized = np.asarray(self._scaling.apply(measured))
+                self._bins = [Bins(values, weights, count) for values in standardized.T]
         self.ramps = sum(each.ramps for each in self._bins)
         return self
 
