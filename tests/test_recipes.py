@@ -26,7 +26,7 @@ def run(heading):
 
 
 def test_no_recipe_is_left_out():
-    assert PAGE.count("```python") == len(CODE) == 6
+    assert PAGE.count("```python") == len(CODE) == 8
 
 
 def test_widening_moves_the_best_setting_off_the_edge():
@@ -34,6 +34,18 @@ def test_widening_moves_the_best_setting_off_the_edge():
     narrow, wide = names["narrow"], names["wide"]
     assert ["edge" in repr(result) for result in (narrow, wide)] == [True, False]
     assert_identical(wide[(wide.settings["eta"] < 0.01) & (wide.settings["seed"] < 4)].runs, narrow.runs)
+
+
+def test_each_rule_has_its_own_settings():
+    table = run("Rules with settings of their own")["result"].summary()
+    assert table["members"].tolist() == [4] * 4
+    assert (table["eta"].isna() == (table["name"] == "anneal")).all()
+    assert np.isfinite(table["mean"]).all()
+
+
+def test_a_table_with_text_is_learnt():
+    names = run("A table with text or missing values")
+    assert names["model"].score(names["encoder"].transform(names["frame"]), list("nyynny")) == 1
 
 
 def test_two_rules_are_tuned_inside_the_grid_and_compared_on_fresh_seeds(capsys):

@@ -62,7 +62,8 @@ def require_columns(given: Names, wanted: Names, name: str) -> None:
     counts = Counter(given)
     if missing := [column for column in wanted if not counts[column]]:
         raise ValueError(
-            f"{name} lacks the column(s) {missing}: it has {reprlib.repr(list(given))}. Add or rename them."
+            f"{name} lacks the column(s) {missing}: it has {reprlib.repr(list(given))}. Add or rename them, "
+            "or encode the table as you did for training."
         )
     if repeated := [column for column in wanted if counts[column] > 1]:
         raise ValueError(f"{name} has several columns named {repeated[0]!r}: rename or drop all but one.")

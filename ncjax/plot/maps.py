@@ -7,7 +7,14 @@ lazy from matplotlib.colors import Colormap, Normalize
 
 from ncjax.arguments import one_of
 from ncjax.extras import extra
-from ncjax.plot.setting_axes import FEW_LEVELS, levels_of, set_level_ticks, tick_labels, uncrowd
+from ncjax.plot.setting_axes import (
+    FEW_LEVELS,
+    levels_of,
+    note_other_settings,
+    set_level_ticks,
+    tick_labels,
+    uncrowd,
+)
 from ncjax.plot.style import axes
 from ncjax.results.sweep import Sweep
 from ncjax.results.values import TIMES, Choice, member_values
@@ -50,6 +57,7 @@ def heatmap(sweep: Sweep, x: str, y: str, values: Choice = "best_error", *, ax: 
         partly = np.ma.masked_where(means.filled(0) < np.inf, converged)
         paint(partly, oranges, "share that converged", colors.Normalize(0, 1))
     paint(means, "viridis_r", shown.title)
+    note_other_settings(ax, sweep, (x, y), "each cell is the mean over {}")
     uncrowd(ax)
     return ax
 

@@ -6,9 +6,16 @@ import numpy as np
 lazy from matplotlib.axes import Axes
 
 from ncjax.arguments import one_of
-from ncjax.plot.setting_axes import levels_of, prefers_logarithm, set_level_ticks, tick_labels, uncrowd
+from ncjax.plot.setting_axes import (
+    levels_of,
+    note_other_settings,
+    prefers_logarithm,
+    set_level_ticks,
+    tick_labels,
+    uncrowd,
+)
 from ncjax.plot.style import COLOURS, LINE_STYLES, axes, legend_below
-from ncjax.results.columns import REPEATS, Columns, group_numbers, take_rows, without_repeats
+from ncjax.results.columns import REPEATS, Columns, take_rows, without_repeats
 from ncjax.results.statistics import setting_statistics
 from ncjax.results.sweep import Sweep
 from ncjax.results.values import Choice, best_by, member_values
@@ -33,9 +40,9 @@ def response(
     settings = without_repeats(sweep.numbered_settings)
     _require_settings(settings, x, by)
     shown = member_values(sweep, values)
-    ranking = best_by(sweep, shown)[0]
+    ranking, ranked_by = best_by(sweep, shown)
     table = setting_statistics(sweep, shown) | {"failed": np.bincount(ranking.setting, shown.failed) > 0}
-    table, settings = take_rows(table, ranking.settings), take_rows(settings, ranking.examples())
+    table = take_rows(table, ranking.settings)
 
     # Where no number decides the order of an axis, it is that of the sweep, and not of the ranking.
     x_levels, x_places = levels_of(sweep.numbered_settings[x])
@@ -65,11 +72,8 @@ def response(
         ax.plot([], [], "x", color="grey", label=f"a member {failure}")
 
     _set_y_axis(ax, shown.title, take_rows(table, points), failing_lines)
-    others = [
-        name for name, a in settings.items() if name not in (x, by) and group_numbers([a], len(a)).any()
-    ]
-    if others:
-        ax.set_title(f"each point at its best {', '.join(others)}", fontsize="small")
+    by_what = "" if ranked_by == shown.title else f",\nby {ranked_by}"
+    note_other_settings(ax, sweep, (x, by), f"each point at its best {{}}{by_what}")
     ax.set_xlabel(x)
     if by is not None or failing_lines:
         legend_below(ax, "", {})

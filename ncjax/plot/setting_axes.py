@@ -1,12 +1,14 @@
 """An axis that shows the values of a setting: their order, its scale and its ticks."""
 
 import math
+from collections.abc import Container
 
 import numpy as np
 lazy from matplotlib.axes import Axes
 lazy from matplotlib.axis import Axis
 
-from ncjax.results.columns import cells_of, group_numbers, label
+from ncjax.results.columns import cells_of, group_numbers, label, without_repeats
+from ncjax.results.sweep import Sweep
 
 FEW_LEVELS = 8
 """Up to this many values of a setting get a tick each."""
@@ -60,3 +62,17 @@ def uncrowd(ax: Axes) -> None:
                 text.set(ha="right", va="center", rotation_mode="anchor")
         if (step := math.ceil(boxes[0].height / room)) > 1 and axis.get_scale() == "linear":
             axis.set_ticks(ticks[::step], [text.get_text() for text in texts[::step]])
+
+
+def note_other_settings(ax: Axes, sweep: Sweep, shown: Container[str | None], phrase: str) -> None:
+    """Say in the title what the picture did with the settings that vary but have no axis.
+
+    `phrase` has a `{}` for their names. The title also says if halving trained the members unequally.
+    """
+    settings = without_repeats(sweep.numbered_settings)
+    others = [name for name, a in settings.items() if name not in shown and group_numbers([a], len(a)).any()]
+    lines = [phrase.replace("{}", ", ".join(others))] if others else []
+    if sweep.rung is not None and np.ptp(sweep.rung):
+        lines.append("halving trained the settings unequally")
+    if lines:
+        ax.set_title("\n".join(lines), fontsize="small")

@@ -63,7 +63,8 @@ class _RaggedRun(Run):
     def __getattr__(self, name: str) -> NoReturn:
         if name in Run.__dataclass_fields__:
             raise ValueError(
-                f"The members' {name} differ in shape, so they cannot be stacked: use result[i].{name}."
+                f"The members' {name} differ in shape, or in a part that is no array, so they cannot be "
+                f"stacked: use result[i].{name}."
             )
         raise AttributeError(name)
 

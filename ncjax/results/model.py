@@ -9,7 +9,17 @@ import jax
 import numpy as np
 
 from ncjax.data import tables, wrong_scale
-from ncjax.data.dataset import Data, Dataset, Scaling, Schema, as_dataset, counted, is_scaled, label_array
+from ncjax.data.dataset import (
+    Data,
+    Dataset,
+    Scaling,
+    Schema,
+    as_dataset,
+    counted,
+    dataset,
+    is_scaled,
+    label_array,
+)
 from ncjax.data.scaling import with_statistics
 from ncjax.data.sources import as_table
 from ncjax.learner import Form, Learner, length_of
@@ -118,8 +128,13 @@ class Model:
             found.append((mean, each.std(1) if with_std else np.zeros_like(mean)))
         return list(map(np.concatenate, zip(*found)))
 
-    def score(self, data: Data) -> float:
-        """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them."""
+    def score(self, data: Data, y: tables.TableLike = None) -> float:
+        """The accuracy on a raw or a scaled set with labels; with numeric targets, R², averaged over them.
+
+        As in scikit-learn, the set may also be given as its inputs and its labels or targets `y`.
+        """
+        if y is not None:
+            data = dataset(data, labels=y) if self.classes else dataset(data, y)
         data = counted(as_dataset(data))
         if data.classes and not self.classes:
             raise ValueError("data has labels, but the model has numeric targets: use nc.dataset(x, d).")

@@ -62,6 +62,7 @@ def _edge_notes(sweep: Sweep) -> list[str]:
     if (sweep.gathered("status_code") == Status.DIVERGED).all():
         return []
     settings = take_rows(without_repeats(sweep.settings), sweep.ranking.examples())
+    settings = {name: _with_nan_for_none(column) for name, column in settings.items()}
     axes = {name: column for name, column in settings.items() if column.dtype.kind in "iuf"}
     # Each rule may have its own range of rates, so only the settings of the best one's kind count.
     others = [column for name, column in settings.items() if name not in axes]
@@ -80,6 +81,12 @@ def _edge_notes(sweep: Sweep) -> list[str]:
         if best == highest and best != np.inf:
             edges.append(f"{name} = {label(best.item())} is the highest tried")
     return [f"The best setting is on the edge of the grid, so widen it: {'; '.join(edges)}."] if edges else []
+
+
+def _with_nan_for_none(column: np.ndarray) -> np.ndarray:
+    """Return floats if the column holds numbers, with `None` where a rule does not take the setting."""
+    is_numeric = column.dtype == object and all(cell is None or type(cell) in (int, float) for cell in column)
+    return column.astype(float) if is_numeric else column
 
 
 def _stall_notes(sweep: Sweep) -> list[str]:

@@ -95,6 +95,8 @@ class Sweep:
     def __getitem__(self, index: Any) -> Run | Sweep:
         if isinstance(index, str):
             raise TypeError(f"A Sweep is indexed by member. For a column, use result.settings[{index!r}].")
+        if isinstance(index, dict):
+            raise TypeError("Select members by a mask, as in result[result.settings['eta'] == 0.1].")
         if isinstance(index, slice) or np.ndim(index) > 0:
             return self._selection(self._rows(index))
         row = range(len(self))[operator.index(index)]
@@ -167,8 +169,8 @@ class Sweep:
     def summary(self, values: Choice = "best_error", *, descending: bool = False) -> DataFrame:
         """Return a pandas frame with a row for each setting, best first. Its caption says what it shows.
 
-        It has the `mean` and `std` of `values` over seeds and folds, the share that `converged` and that
-        `diverged`, the median `epochs`, and the number of `members`. `low` and `high` are Student's 95%
+        It has the `mean` and NumPy's `std` of `values` over seeds and folds, the share that `converged` and
+        that `diverged`, the median `epochs`, and the number of `members`. `low` and `high` are Student's 95%
         interval for the mean over seeds, with each seed's folds averaged first; with one seed they are NaN.
         Settings with a diverged member come last, and have no interval: their mean error is infinite, and
         any other mean is NaN.

@@ -23,7 +23,7 @@ CROSS_VALIDATED = "cross-validated error"
 """The title of `"best_error"` in a sweep with folds."""
 TIMES = ("epochs", "steps")
 """In a sweep in which any member converged, these values mean the time to converge."""
-_RESULTS = (*ERRORS, "best_epoch", *TIMES, "status", "acceptance_rate")
+_RESULTS = (*ERRORS, "best_epoch", "best_step", *TIMES, "status", "acceptance_rate")
 
 
 class Values(NamedTuple):
@@ -75,6 +75,8 @@ def _chosen_numbers(sweep: Sweep, values: Choice) -> np.ndarray:
         return table[
             one_of("values", values, [name for name, a in table.items() if a.dtype.kind not in "OUS"])
         ]
+    if callable(values):
+        raise TypeError("values cannot be a function: pass its results, as in [f(run) for run in result].")
     if np.shape(values) != (len(sweep),):
         raise ValueError(
             f"values has shape {np.shape(values)}, but needs one number for each of {len(sweep)} members."
@@ -87,6 +89,8 @@ def member_results(sweep: Sweep) -> Columns:
     results = {name: sweep.gathered(name) for name in ("best_error", "best_epoch", "epochs")}
     if all(run.steps is not None for run in sweep.parts):  # An old file has none.
         results["steps"] = sweep.gathered("steps")
+    if sweep.parts[0].unit == "steps":
+        results["best_step"] = sweep.gathered("best_time")
     results["status"] = np.array([status.name for status in Status], object)[sweep.gathered("status_code")]
     for name, each_part in common_histories(sweep).items():
         results[name] = sweep.in_member_order(*(history[:, -1] for history in each_part))

@@ -150,7 +150,10 @@ def require_resumable(job: Job, schedule: Schedule, run: Run) -> None:
     """Raise unless the job has the run's checks, validation and records, and at least its length."""
     then = schedule._replace(length=run.schedule.length)
     if not np.array_equal(run.check_times, then.at(np.arange(then.checks))):
-        raise ValueError(f"The run to resume was made with check_every={run.check_every}: pass the same.")
+        raise ValueError(
+            f"The run to resume was made with check_every={run.check_every}: pass the same, or list its "
+            f"checks up to {run.schedule.length} and add any later ones."
+        )
     if (run.validation_error is None) != (job.validation is None):
         raise ValueError("Pass validation= if the run to resume had it, and not otherwise; or use params=.")
     if (run.records is None) != (getattr(job.record, "results", None) is None):

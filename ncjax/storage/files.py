@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import zipfile
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import IO
 
@@ -81,9 +82,14 @@ def load(path: PathLike, like: Tree = None) -> Tree:
             f"{path} has the newer format version {manifest['version']}, not {VERSION}: upgrade ncjax."
         )
     try:
-        return Reader(arrays).decode(manifest["tree"], like)
+        loaded = Reader(arrays).decode(manifest["tree"], like)
     except (AttributeError, LookupError, TypeError) as error:
         raise damaged from error
+    if like is not None and is_dataclass(loaded) and not isinstance(like, kind := type(loaded)):
+        raise TypeError(
+            f"{path} holds a {kind.__name__}, so `like` must be one, not a {type(like).__name__}."
+        )
+    return loaded
 
 
 def _read_arrays(file: IO[bytes]) -> Arrays:

@@ -96,7 +96,8 @@ class Writer:
         if in_result and not isinstance(value, np.ndarray):
             return self._stand_in(value, str(value), in_result)
         raise TypeError(
-            f"Cannot save a {name}: convert it to arrays, numbers, strings, dicts, lists or tuples."
+            f"Cannot save a {name}: convert it to arrays, numbers, strings, dicts, lists or tuples, "
+            "or use pickle for it."
         )
 
     def _array(self, kind: str, array: np.ndarray) -> Node:
@@ -176,7 +177,10 @@ class Reader:
 
     def _each(self, nodes: list[Node], likes: Sequence[Tree] | None) -> list[Tree]:
         if likes is not None and len(likes) != len(nodes):
-            raise ValueError(f"`like` has {len(likes)} entries where the file has {len(nodes)}.")
+            raise ValueError(
+                f"`like` has {len(likes)} entries where the file has {len(nodes)}: give it the same form, "
+                "with as many members. An ensemble of n is nc.Model([learner] * n, [params] * n, train)."
+            )
         return [self.decode(node, None if likes is None else likes[i]) for i, node in enumerate(nodes)]
 
 

@@ -30,7 +30,7 @@ _FIRST_SECONDS, _LONGEST_SECONDS = 2.0, 55.0
 _REST = 40
 """Saves are this many times their own duration apart, unless that is longer than `_LONGEST_SECONDS`."""
 _GO_ON = (
-    "For more epochs, or after a library upgrade, go on from its members with "
+    "To train for longer, or after a library upgrade, go on from its members with "
     "resume=nc.load(path)['sweep'] and a new checkpoint."
 )
 

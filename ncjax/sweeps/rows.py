@@ -74,6 +74,8 @@ class Rows:
         self.seeds = seeds_of(self.columns)
         self._rule_names, self._watched = rule_names(make_rule, self.columns, makers, watched), watched
         taken = {name for maker in makers.values() for name in maker.names(self.columns)} - {"seed", "fold"}
+        if defaults["batch_size"] is None:  # Otherwise a table would show batches that were never made.
+            taken.discard("batch_size")
         self.own = {name: self.columns[name] for name in OWN_NAMES if name in self.columns.keys() - taken}
         self.first_net = as_model(self.net(row_of(self.net.columns(self.columns, self.seeds), 0)))
         self._checked: dict[tuple[int, int], tuple[CheckedData, Sources]] = {}

@@ -42,7 +42,12 @@ class Schedule(NamedTuple):
             return cls(default if resumed is None else resumed.every, length, in_steps)
         if not np.iterable(check_every) or isinstance(check_every, str):
             return cls(whole_number("check_every", check_every, 1), length, in_steps)
-        listed = {whole_number(f"Each {unit[:-1]} in check_every", time, 0) for time in check_every}
+        times = list(check_every)
+        if any(isinstance(time, float) and not time.is_integer() for time in times):
+            raise ValueError(
+                f"check_every must list whole {unit}: round them, as np.geomspace(…).round() does."
+            )
+        listed = {whole_number(f"Each {unit[:-1]} in check_every", time, 0) for time in times}
         return cls(tuple(sorted({0, *listed})), length, in_steps)
 
     @property

@@ -146,6 +146,7 @@ def test_accuracy_takes_softened_targets():
 def test_a_score_goes_by_label_and_refuses_other_classes():
     model = nc.Model(UNIT, FIRST, SIZES)
     assert model.score(nc.dataset(FRAME, labels=list("SLLL"))) == 0.75  # Its classes are in another order.
+    assert model.score(FRAME, list("SLLL")) == 0.75
     with pytest.raises(ValueError, match=r"'XL' in row 2 is not among the classes \('S', 'L'\)"):
         model.score(nc.dataset(FRAME, labels=["L", "L", "XL", "XL"]))
     with pytest.raises(ValueError, match="numeric targets, but the model has classes"):
@@ -180,4 +181,4 @@ def test_a_loss_or_an_activation_of_another_shape_is_refused():
 def test_a_pair_is_scored_as_its_dataset_is():
     x = np.linspace(-1, 1, 9)[:, None]
     model = nc.Model(nc.Network((1, 1), output="linear"), (nc.Layer([[1.0]], [0.0]),), (x, x))
-    assert model.score((x, 2 * x)) == pytest.approx(0.75)
+    assert model.score((x, 2 * x)) == model.score(x, 2 * x) == pytest.approx(0.75)
