@@ -65,7 +65,7 @@ def off_identity(q):
 
 
 @TYPES_AND_LAYOUTS
-@pytest.mark.parametrize("n", sizes(7, 1, 2, 3, 16, 32))
+@pytest.mark.parametrize("n", sizes(7, 1, 2, 3, 16, 64))
 def test_eigh(n, dtype, chosen):
     def residuals(a, scale, values, vectors):
         return a @ vectors - vectors * values / scale, off_identity(vectors)
@@ -77,7 +77,7 @@ def test_eigh(n, dtype, chosen):
 
 
 @TYPES_AND_LAYOUTS
-@pytest.mark.parametrize("shape", sizes((7, 4), (1, 1), (3, 1), (2, 5), (16, 16), (40, 16)))
+@pytest.mark.parametrize("shape", sizes((7, 4), (1, 1), (3, 1), (2, 5), (24, 24), (40, 16)))
 def test_svd(shape, dtype, chosen):
     def residuals(a, scale, u, values, vt):
         k = len(values)
@@ -90,7 +90,7 @@ def test_svd(shape, dtype, chosen):
 
 
 @TYPES_AND_LAYOUTS
-@pytest.mark.parametrize("shape", sizes((6, 4), (1, 1), (3, 7), (16, 16), (48, 48)))
+@pytest.mark.parametrize("shape", sizes((6, 4), (1, 1), (3, 7), (16, 16), (64, 64)))
 def test_qr_has_lapacks_signs(shape, dtype, chosen):
     def residuals(a, scale, r, q):
         return a - q @ r / scale, off_identity(q), np.tril(r, -1)
@@ -103,7 +103,7 @@ def test_qr_has_lapacks_signs(shape, dtype, chosen):
 
 
 @TYPES_AND_LAYOUTS
-@pytest.mark.parametrize("shape", sizes((6, 6), (1, 1), (3, 7), (7, 3), (48, 48)))
+@pytest.mark.parametrize("shape", sizes((6, 6), (1, 1), (3, 7), (7, 3), (64, 64)))
 def test_lu(shape, dtype, chosen):
     def residuals(a, scale, u, lower, p):
         return a - p @ lower @ u / scale, np.maximum(np.abs(lower) - 1, 0)

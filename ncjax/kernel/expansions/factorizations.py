@@ -17,7 +17,7 @@ from ncjax.kernel.expansions.matrices import (
 )
 from ncjax.kernel.program import Unsupported
 
-_LARGEST = 48
+_LARGEST = 64
 
 
 @for_each_matrix(_LARGEST)

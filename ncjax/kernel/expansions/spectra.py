@@ -23,7 +23,7 @@ from ncjax.kernel.expansions.matrices import (
     with_row,
 )
 
-_LARGEST, _LARGEST_SVD = 32, 16
+_LARGEST, _LARGEST_SVD = 64, 24
 _MOST_ITERATIONS = 40
 """Both methods need under ten. A matrix that has not converged after so many gives NaN, as in LAPACK."""
 
